@@ -1,0 +1,36 @@
+function(cupola_enable_warnings target)
+  if(MSVC)
+    target_compile_options(${target} PRIVATE /W3 /utf-8)
+  else()
+    target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+  endif()
+endfunction()
+
+# Makes the static library cupola_<name> from the current folder's sources. The other arguments are what it links.
+function(cupola_component name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_library(cupola_${name} STATIC ${sources})
+  target_include_directories(cupola_${name} PUBLIC "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(cupola_${name} PUBLIC ${ARGN})
+  cupola_enable_warnings(cupola_${name})
+endfunction()
+
+# Makes the test program <name>_test from the current folder's sources. The other arguments are what it links.
+function(cupola_test name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_executable(${name}_test ${sources})
+  target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
+  target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+  cupola_enable_warnings(${name}_test)
+  add_test(NAME ${name} COMMAND ${name}_test)
+endfunction()
+
+# Adds each folder below the current one that has a CMakeLists.txt.
+function(cupola_add_subdirectories)
+  file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt backends/*/CMakeLists.txt)
+  foreach(list IN LISTS lists)
+    cmake_path(GET list PARENT_PATH folder)
+    add_subdirectory("${folder}")
+  endforeach()
+endfunction()

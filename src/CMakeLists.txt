@@ -1,0 +1,1 @@
+cupola_add_subdirectories()

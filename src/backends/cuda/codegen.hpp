@@ -1,0 +1,33 @@
+// The generated part of a kernel: its operands, sizes and fused expressions, as CUDA source.
+#pragma once
+
+#include <string>
+
+#include "backends/cuda/launch.hpp"
+
+namespace cupola::cuda {
+
+// The type of an element in memory, as kernels/common.cuh names it: f16, bf16, float, i64, bool...
+std::string type_name(DType dtype);
+
+// Includes common.cuh, and defines `Offset` (int, or i64 where a slot may be large) and
+//   struct Operands { T0* b0; T1* b1; ...; Offset s0, s1, ...; int* index_error; };
+// with a pointer for each slot and a member for each symbol that the group uses. It is 8-byte aligned.
+std::string operands_source(const Group& group);
+// Appends an Operands to a kernel's arguments.
+void add_operands(Arguments& arguments, const Group& group, const Launcher& launcher, const Call& call);
+
+// An expression of symbols, for code that has `const Operands& p` in scope. A static size is a literal.
+std::string size_source(const Expr& size);
+
+// For a MatMul or Conv group. Defines the program for `width` columns of one row, starting at a multiple of `width`:
+//   struct Epilogue {
+//     static constexpr int kWidth;
+//     struct Loaded;  // what the program reads from memory: ask for it early to hide the wait
+//     static __device__ Loaded load(const Operands& p, Offset row, Offset column);
+//     static __device__ void finish(const Operands& p, Offset row, Offset column, const Loaded&, const float (&)[kWidth]);
+//   };
+// Call both only with row and column in range. `width` is 1, 2, 4 or 8 and need not divide the number of columns.
+std::string epilogue_source(const Group& group, int width);
+
+}  // namespace cupola::cuda

@@ -1,0 +1,146 @@
+// Types, conversions and memory access for every kernel. NVRTC compiles it with no other header.
+#pragma once
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+INLINE float infinity() { return __int_as_float(0x7f800000); }
+
+// The narrow floats convert to and from float, and have no arithmetic of their own.
+struct f16 {
+  u16 bits;
+  f16() = default;
+  INLINE explicit f16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  INLINE operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+struct bf16 {
+  u16 bits;
+  bf16() = default;
+  INLINE explicit bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+    const u32 wide = __float_as_uint(x);
+    bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
+  }
+  INLINE operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+// PyTorch's float8_e4m3fn: no infinity, and what is too large becomes NaN.
+struct f8e4m3 {
+  u8 bits;
+  f8e4m3() = default;
+  INLINE explicit f8e4m3(float x) {
+    // Scaling moves the exponent bias to this format's, subnormals included; the rest rounds to three bits.
+    const u32 wide = __float_as_uint(fabsf(x) * 0x1p-120f);
+    const u32 magnitude = fabsf(x) <= 464.0f ? (wide + 0x7ffff + (wide >> 20 & 1)) >> 20 : 0x7f;
+    bits = magnitude | (__float_as_uint(x) >> 24 & 0x80);
+  }
+  INLINE operator float() const {
+    if ((bits & 0x7f) == 0x7f) return __int_as_float(0x7fffffff);
+    return __uint_as_float(u32(bits & 0x80) << 24 | u32(bits & 0x7f) << 20) * 0x1p120f;
+  }
+};
+
+// Two floats as a pair of T in one register, the first in the low half.
+template <class T>
+INLINE u32 pack_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  if constexpr (kSame<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return T(low).bits | u32(T(high).bits) << 16;
+#endif
+}
+
+// N neighbouring elements, moved by the widest loads and stores that their size allows.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  static constexpr bool kPaired = (kSame<T, f16> || kSame<T, bf16>) && N % 2 == 0;
+  T at[N];
+  INLINE T operator[](int i) const { return at[i]; }
+  template <class From>
+  INLINE void set(const From (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) at[i] = T(values[i]);
+  }
+};
+
+// Halves stay in pairs, so that they take half the registers and convert two at a time.
+template <class T, int N>
+struct alignas(N < 8 ? 2 * N : 16) PairedVector {
+  u32 pairs[N / 2];
+  INLINE T operator[](int i) const {
+    T element;
+    element.bits = i % 2 ? pairs[i / 2] >> 16 : pairs[i / 2] & 0xffff;
+    return element;
+  }
+  INLINE void set(const float (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) pairs[i / 2] = pack_pair<T>(values[i], values[i + 1]);
+  }
+};
+
+template <class T, int N, bool Paired = Vector<T, N>::kPaired>
+struct VectorChoice {
+  using Type = Vector<T, N>;
+};
+template <class T, int N>
+struct VectorChoice<T, N, true> {
+  using Type = PairedVector<T, N>;
+};
+template <class T, int N>
+using Pack = typename VectorChoice<T, N>::Type;
+
+// The address must be aligned to the pack.
+template <int N, class T>
+INLINE Pack<T, N> load_pack(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
+template <class T, class From, int N>
+INLINE void store_pack(T* to, const From (&values)[N]) {
+  Pack<T, N> pack;
+  pack.set(values);
+  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+// Programmatic dependent launch. A kernel starts early, reads only constants, and then waits until every earlier
+// kernel has finished. Do not mark pointers __restrict__: loads could then move above the wait.
+INLINE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -1,0 +1,34 @@
+// The families of CUDA tactics. Each appends those that apply to the group, most promising first.
+#pragma once
+
+#include <vector>
+
+#include "backends/cuda/launch.hpp"
+
+namespace cupola::cuda {
+
+struct Problem {
+  const Gpu& gpu;
+  const Group& group;
+  Sizes hints;
+};
+
+// Every tactic for the problem, in the order that Backend::tactics asks for.
+std::vector<Tactic> all_tactics(const Problem& problem);
+
+// Generated loop nests: any group without a core, and MatMul and Conv groups as the reference.
+void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// The likeliest loop tactic for a group without a core, for use inside another kernel.
+std::shared_ptr<const CudaKernel> build_loop_kernel(const Problem& problem);
+
+void add_scan_and_sort_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// Our attention kernels. The first applies to every attention group.
+void add_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_depthwise_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// MatMul and Conv on wgmma and TMA.
+void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_cublaslt_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_cudnn_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+
+}  // namespace cupola::cuda

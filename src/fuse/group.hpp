@@ -1,0 +1,134 @@
+// A fused group: the work of one kernel, in the form that every backend consumes.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/graph.hpp"
+
+namespace cupola {
+
+// One step of a scalar program. Its position in the program names its result.
+struct Instruction {
+  enum class Code : uint8_t {
+    Constant,     // `value`
+    Index,        // the value of `index`
+    Load,         // slot[index], widened to `type`
+    Accumulator,  // the result of the group's core at (axis 0, axis 1)
+    Apply,        // op(args...)
+    Cast,         // args[0] converted to `narrow`, rounding or wrapping as a store would, then widened to `type`
+    Reduce,       // args[0] combined by `op` over all the inner axes
+    Check,        // reports an index out of range unless args[0] is true
+    Store,        // slot[index] = args[0], narrowed; only where args[1] is true, if there is one
+    Combine,      // as Store, but slot[index] = op(slot[index], args[0]); several iterations may hit one element
+  };
+
+  Code code;
+  DType type = DType::F32;  // a compute type; for Store and Combine, that of args[0]
+  std::array<int, 3> args = {-1, -1, -1};
+  Op op = Op::Add;
+  DType narrow = DType::F32;
+  int slot = -1;
+  // In elements. Over the loop axes, the symbols, and Expr::value(i) for an earlier I64 instruction i. Always in range.
+  Expr index = 0;
+  Scalar value = int64_t{0};
+
+  bool writes() const { return code == Code::Store || code == Code::Combine; }
+};
+
+// A loop nest. The first `outer` axes are independent. The rest are the inner axes that Reduce combines.
+// A store whose index has no inner axis runs once for each outer position. No slot is both loaded and written.
+struct Program {
+  Shape loops;  // outermost first, in the order that suits memory within each of the two sets; may be empty
+  int outer = 0;
+  std::vector<Instruction> code;
+
+  int rank() const { return static_cast<int>(loops.size()); }
+};
+
+// What a backend needs to place an instruction in the nest.
+struct Placement {
+  uint32_t axes = 0;  // bit i is set where the result varies along axis i; a Reduce clears the inner axes
+  int stage = 0;      // the longest chain of Reduce instructions that it waits for, itself included
+};
+std::vector<Placement> place(const Program& program);
+// The instructions whose results `instruction` uses, those in its index too.
+std::vector<int> operands_of(const Instruction& instruction);
+// What a Reduce or Scan starts from.
+Scalar identity_of(Op op, DType type);
+
+// A strided window on a slot, in elements. Strides are not negative. An axis of size 1 has stride 0.
+struct Operand {
+  int slot = -1;
+  Expr offset;
+  Shape shape;
+  std::vector<Expr> strides;
+
+  bool is_dense() const;  // row-major with no gaps
+};
+
+// MatMul and Conv feed the program, which then has exactly two outer axes, rows and columns, no inner ones, and one
+// Accumulator in compute_type of the operands. Operands are shaped as in ir/graph.hpp. A constant `b` or `weight`
+// is dense and fills its slot.
+struct MatMulCore {  // rows = B * M, columns = N. Each operand has unit stride (or size 1) along one of its last two axes
+  Operand a, b;
+  bool allow_tf32 = false;
+};
+struct ConvCore {  // rows = N * output positions, columns = O. x has unit stride along C; its rows may overlap
+  Operand x, weight;  // weight is dense
+  ConvAttr attr;
+  Shape output;  // [N, spatial..., O]
+  bool allow_tf32 = false;
+};
+
+// These write a dense `result` themselves, and their program is empty.
+struct AttentionCore {  // q, k and v have unit stride along their last axis; the mask has any strides
+  Operand q, k, v, result;
+  std::optional<Operand> mask;
+  AttentionAttr attr;
+};
+struct ScanCore {  // x is dense, [rows, length]
+  Operand x, result;
+  Op op;
+};
+struct SortCore {  // x is dense, [rows, length]
+  Operand x, result;
+  bool descending;
+};
+
+using Core = std::variant<std::monostate, MatMulCore, ConvCore, AttentionCore, ScanCore, SortCore>;
+
+// A buffer as one group sees it. Every slot's address is a multiple of 16 bytes.
+struct Slot {
+  DType dtype;
+  Expr count;
+  bool constant = false;  // the same bytes in every call, so a kernel may pack it, or read it early
+  bool external = false;  // the caller's memory, at another address in every call
+  bool written = false;
+};
+
+// It names no buffer and no module, so the groups of repeated layers are equal, and share kernels and tuning.
+struct Group {
+  Core core;
+  Program program;
+  std::vector<Slot> slots;
+};
+
+std::vector<const Operand*> operands_of(const Core& core);
+// Equal text means equal work. It is the key of tuning results.
+std::string to_string(const Group& group);
+// One short line for people, such as "matmul 128x768x3072 + gelu".
+std::string describe(const Group& group);
+// True where the group writes nothing at these sizes. The runtime skips it, so kernels need not cope.
+bool is_empty(const Group& group, Sizes sizes);
+
+// A MatMul or Conv group as a plain loop nest on the same slots: slow, but right for every type and shape.
+Group as_loops(const Group& group);
+// The program of a MatMul or Conv group as a plain loop nest. It loads the accumulator from a dense
+// [rows, columns] array of `dtype` in one more slot, after the others.
+Group epilogue_of(const Group& group, DType dtype);
+
+}  // namespace cupola

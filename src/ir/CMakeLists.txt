@@ -1,0 +1,1 @@
+cupola_component(ir fmt::fmt)

@@ -1,0 +1,160 @@
+// The primitive graph: pure, single-result nodes in dependency order. Build one with ir/builder.hpp.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "ir/dtype.hpp"
+#include "ir/expr.hpp"
+#include "ir/op.hpp"
+#include "ir/tensor.hpp"
+
+namespace cupola {
+
+using NodeId = int;
+
+// Tensors have no layout here: fusion chooses one for each value that it stores.
+enum class Prim : uint8_t {
+  Input,      // listed in Graph::inputs
+  Constant,   // ConstantAttr
+  Fill,       // Scalar, in every element
+  Index,      // Expr over the result's axes and the symbols; I64
+  Pointwise,  // Op; the operands have the result's shape
+  Cast,       // rounds or wraps to the result's type; floats truncate to integers
+  View,       // IndexMap over the result's axes
+  Gather,     // (data, indices...) IndexMap; Expr::value(j) is the element of indices[j], which has the result's shape
+  Scatter,    // (base, updates, indices...) ScatterAttr
+  Concat,     // AxisAttr
+  Reduce,     // ReduceAttr
+  Scan,       // ScanAttr; inclusive
+  Sort,       // SortAttr; gives the I64 positions that would sort, stably, with NaN as the greatest
+  MatMul,     // a[B, M, K], b[B, N, K] -> [B, M, N]
+  Conv,       // x[N, spatial..., C], weight[O, kernel..., C / groups] -> [N, spatial..., O]; ConvAttr
+  Attention,  // q[B, Sq, H, D], k[B, Sk, Hk, D], v[B, Sk, Hk, Dv], mask[B, H, Sq, Sk]? -> [B, Sq, H, Dv]; AttentionAttr
+};
+
+std::string_view name_of(Prim prim);
+std::optional<Prim> prim_named(std::string_view name);
+
+struct ConstantAttr {
+  Tensor tensor;
+  // The state_dict name of a parameter or buffer. Empty for literals and folded values.
+  std::string name;
+};
+
+// For each axis of the source, the position to read. It is always in range.
+using IndexMap = std::vector<Expr>;
+
+// The result is `base`, with each element of `updates` put at `index`, which is over the axes of `updates`.
+struct ScatterAttr {
+  IndexMap index;
+  std::optional<Op> combine;  // Add, Mul, Min or Max with what is there; none overwrites
+};
+
+struct AxisAttr {
+  int axis;
+};
+
+// Reduced axes stay in the shape, with size 1. Floats narrower than F32 accumulate in F32.
+struct ReduceAttr {
+  Op op;                  // Add, Mul, Min or Max
+  std::vector<int> axes;  // ascending
+};
+
+struct ScanAttr {
+  Op op;  // Add, Mul, Min or Max
+  int axis;
+};
+
+struct SortAttr {
+  int axis;
+  bool descending;
+};
+
+// Two or three spatial axes. Padding is zeros and is not negative.
+struct ConvAttr {
+  std::vector<int64_t> stride, dilation, pad_before, pad_after;
+  int64_t groups = 1;
+};
+
+// softmax(q k^T * scale + mask) v, in F16, BF16 or F32. Hk divides H. A mask is Bool (true attends) or has q's type.
+// A row whose every score is masked out or -inf gives zeros.
+struct AttentionAttr {
+  double scale = 1;
+  bool causal = false;  // query i sees keys 0 to i
+};
+
+using Attr = std::variant<std::monostate, ConstantAttr, Scalar, Expr, Op, IndexMap, ScatterAttr, AxisAttr, ReduceAttr,
+                          ScanAttr, SortAttr, ConvAttr, AttentionAttr>;
+
+struct Node {
+  Prim prim;
+  DType dtype;
+  Shape shape;
+  std::vector<NodeId> inputs;
+  Attr attr;
+  std::string module;  // the path of the PyTorch module that it came from, such as "layer1.0.conv2"
+
+  template <class T>
+  const T& as() const {
+    return std::get<T>(attr);
+  }
+  int rank() const { return static_cast<int>(shape.size()); }
+};
+
+// A size that is known only when the engine is called.
+struct Symbol {
+  std::string name;
+  int64_t min = 0, max = kUnbounded;
+  int64_t hint = 1;  // the size to tune for
+};
+
+// A condition on the symbols that every call must meet.
+struct Guard {
+  Expr must_be_zero;
+  std::string text;  // for the error message
+};
+
+struct GraphInput {
+  std::string name;
+  NodeId node;
+  std::vector<int> order;  // the expected order of its axes in memory, outermost first; empty is row-major
+  // Set for a buffer that the model updates. The engine keeps it between calls; the caller does not pass it.
+  std::optional<Tensor> initial_state;
+};
+
+struct GraphOutput {
+  std::string name;
+  NodeId node;
+};
+
+// When the call ends, `Graph::inputs[input]` holds the value of `node`.
+struct Update {
+  int input;
+  NodeId node;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<Symbol> symbols;
+  std::vector<Guard> guards;
+  std::vector<GraphInput> inputs;  // the caller's, then the state
+  std::vector<GraphOutput> outputs;
+  std::vector<Update> updates;
+
+  const Node& operator[](NodeId id) const { return nodes[static_cast<size_t>(id)]; }
+  NodeId size() const { return static_cast<NodeId>(nodes.size()); }
+  std::vector<int64_t> size_hints() const;
+  // For each node, how many operands, outputs and updates refer to it. Dead nodes count as users.
+  std::vector<int> use_counts() const;
+};
+
+// Throws where a node's operands, attributes, type or shape break the rules above.
+void verify(const Graph& graph, const Node& node);
+void verify(const Graph& graph);
+std::string to_string(const Graph& graph);
+
+}  // namespace cupola

@@ -1,0 +1,18 @@
+// Results that are slow to make, kept in the user's cache folder. Safe between threads and processes.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace cupola {
+
+// 32 hexadecimal digits of a 128-bit hash.
+std::string hash_text(std::string_view bytes);
+
+// `section` is a folder name; `key` is any text that names everything the value depends on.
+// A missing or damaged entry reads as none, and a failed write is only logged.
+std::optional<std::string> read_cache(std::string_view section, std::string_view key);
+void write_cache(std::string_view section, std::string_view key, std::string_view value);
+
+}  // namespace cupola

@@ -1,0 +1,2 @@
+find_package(GTest REQUIRED)
+cupola_add_subdirectories()
