@@ -1,0 +1,31 @@
+// How a plan chooses its tactics.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace cupola {
+
+// From hash_text(to_string(group)) to a tactic's name. They hold for one Backend::fingerprint.
+using Choices = std::map<std::string, std::string>;
+
+enum class Tuning : uint8_t {
+  None,    // take each group's likeliest tactic
+  Groups,  // check and time each group's tactics alone
+  Whole,   // then, on an asynchronous backend, try the best few in the whole plan
+};
+
+struct PlanOptions {
+  // A group that is named here builds only that tactic. If that no longer applies, the group is tuned as any other.
+  Choices choices;
+  Tuning tuning = Tuning::Whole;
+  bool read_cache = true;  // of tuning results, on disk
+  bool write_cache = true;
+  // May be called from any thread, but by one at a time. An exception from it stops the build.
+  std::function<void(std::string_view phase, int done, int total)> progress;
+};
+
+}  // namespace cupola

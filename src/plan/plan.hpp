@@ -1,0 +1,76 @@
+// A schedule made ready to run on one backend: a kernel for each step, and the constants on the device.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fuse/schedule.hpp"
+#include "plan/backend.hpp"
+#include "plan/options.hpp"
+
+namespace cupola {
+
+struct PlannedStep {
+  std::shared_ptr<const Kernel> kernel;  // null where the step is empty at every size
+  std::string tactic;
+  double seconds = 0;                                 // alone, at the size hints; 0 where it was not timed
+  std::vector<std::span<const std::byte>> constants;  // for each slot, its bytes on the device if it is constant
+};
+
+// The launches of one call at fixed sizes. It points into its plan, which must outlive it.
+class Binding {
+ public:
+  // `sizes` and the result are as in Plan::bind. `steps` has one entry for each step of the schedule.
+  Binding(const Schedule& schedule, std::span<const PlannedStep> steps, Sizes sizes);
+
+  size_t arena_bytes() const { return arena_bytes_; }
+  // Points the temporaries and workspaces into `arena`, which is 256-byte aligned. It may be called again.
+  void set_arena(void* arena);
+  // Points the external slots at the caller's memory: one address for each of Graph::inputs, the state included, and
+  // one for each of Graph::outputs, each a multiple of 16 bytes. It allocates nothing.
+  void set_externals(std::span<void* const> inputs, std::span<void* const> outputs);
+
+  // Steps that write nothing at these sizes have no launch.
+  std::span<const Launch> launches() const { return launches_; }
+  std::span<const int> steps() const { return steps_; }  // for each launch, its step in the schedule
+
+ private:
+  static constexpr int kWorkspace = -1;
+  struct Site {
+    int launch;
+    int slot;      // or kWorkspace
+    size_t where;  // an offset in the arena, or the index of an input or output
+  };
+
+  size_t arena_bytes_ = 0;
+  std::vector<Launch> launches_;
+  std::vector<int> steps_;
+  std::vector<Site> in_arena_, in_inputs_, in_outputs_;
+};
+
+// Immutable, so threads may share it. The backend must outlive it.
+class Plan {
+ public:
+  // Builds and tunes the kernels, and uploads the constants. `hints` has the size to tune for of each symbol.
+  Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& options = {});
+
+  // Its constants keep their shapes, but their bytes on the host are let go.
+  const Schedule& schedule() const { return schedule_; }
+  std::span<const PlannedStep> steps() const { return steps_; }  // for each step of the schedule
+  const Choices& choices() const { return choices_; }
+  size_t constant_bytes() const { return constant_bytes_; }
+
+  // Lays out the arena for these values of the symbols. It compiles nothing and does not touch the device.
+  Binding bind(Sizes sizes) const { return {schedule_, steps_, sizes}; }
+
+ private:
+  Schedule schedule_;
+  std::vector<PlannedStep> steps_;
+  Choices choices_;
+  Memory constants_;
+  size_t constant_bytes_ = 0;
+};
+
+}  // namespace cupola
