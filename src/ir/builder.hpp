@@ -62,7 +62,9 @@ inline Value select(Value condition, Value a, Value b) { return apply(Op::Select
 Value view(Value x, Shape shape, IndexMap index);
 Value reshape(Value x, Shape shape);
 Value permute(Value x, std::span<const int> order);
-inline Value permute(Value x, std::initializer_list<int> order) { return permute(x, std::span(order.begin(), order.end())); }
+inline Value permute(Value x, std::initializer_list<int> order) {
+  return permute(x, std::span(order.begin(), order.end()));
+}
 Value broadcast_to(Value x, Shape shape);
 Shape broadcast_shapes(const Shape& a, const Shape& b);
 Value slice(Value x, int axis, const Expr& start, const Expr& length, const Expr& step = 1);

@@ -68,6 +68,7 @@ struct Atom {
   int id = 0;  // variables only
   Expr a, b;   // the operands; for Axis and Value, `a` is the extent
   Range range;
+  bool is_size = true;  // no axis or value occurs in it
   bool is_variable() const { return kind <= Kind::Value; }
 };
 

@@ -152,9 +152,12 @@ struct Graph {
   std::vector<int> use_counts() const;
 };
 
+Shape conv_shape(const Shape& x, const Shape& weight, const ConvAttr& attr);
+
 // Throws where a node's operands, attributes, type or shape break the rules above.
 void verify(const Graph& graph, const Node& node);
 void verify(const Graph& graph);
 std::string to_string(const Graph& graph);
+std::string to_string(const Attr& attr);
 
 }  // namespace cupola

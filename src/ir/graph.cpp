@@ -1,0 +1,48 @@
+#include "ir/graph.hpp"
+
+#include <array>
+
+namespace cupola {
+
+constexpr std::array<std::string_view, 16> kPrimNames = {
+    "input",   "constant", "fill",   "index", "pointwise", "cast",   "view", "gather",
+    "scatter", "concat",   "reduce", "scan",  "sort",      "matmul", "conv", "attention"};
+static_assert(kPrimNames.size() == static_cast<size_t>(Prim::Attention) + 1);
+
+std::string_view name_of(Prim prim) { return kPrimNames[static_cast<size_t>(prim)]; }
+
+std::optional<Prim> prim_named(std::string_view name) {
+  for (size_t i = 0; i < kPrimNames.size(); ++i) {
+    if (kPrimNames[i] == name) return static_cast<Prim>(i);
+  }
+  return std::nullopt;
+}
+
+std::vector<int64_t> Graph::size_hints() const {
+  std::vector<int64_t> hints;
+  hints.reserve(symbols.size());
+  for (const Symbol& symbol : symbols) hints.push_back(symbol.hint);
+  return hints;
+}
+
+std::vector<int> Graph::use_counts() const {
+  std::vector<int> counts(nodes.size());
+  for (const Node& node : nodes) {
+    for (const NodeId input : node.inputs) ++counts[input];
+  }
+  for (const GraphOutput& output : outputs) ++counts[output.node];
+  for (const Update& update : updates) ++counts[update.node];
+  return counts;
+}
+
+Shape conv_shape(const Shape& x, const Shape& weight, const ConvAttr& attr) {
+  Shape shape = {x[0]};
+  for (size_t i = 0; i < attr.stride.size(); ++i) {
+    const Expr reach = (weight[i + 1] - 1) * attr.dilation[i] + 1;
+    shape.push_back(floor_div(x[i + 1] + attr.pad_before[i] + attr.pad_after[i] - reach, attr.stride[i]) + 1);
+  }
+  shape.push_back(weight[0]);
+  return shape;
+}
+
+}  // namespace cupola
