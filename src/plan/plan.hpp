@@ -12,6 +12,8 @@
 
 namespace cupola {
 
+size_t bytes_of(const Buffer& buffer, Sizes sizes);
+
 struct PlannedStep {
   std::shared_ptr<const Kernel> kernel;  // null where the step is empty at every size
   std::string tactic;
@@ -22,7 +24,7 @@ struct PlannedStep {
 // The launches of one call at fixed sizes. It points into its plan, which must outlive it.
 class Binding {
  public:
-  // `sizes` and the result are as in Plan::bind. `steps` has one entry for each step of the schedule.
+  // `steps` has one entry for each step of the schedule.
   Binding(const Schedule& schedule, std::span<const PlannedStep> steps, Sizes sizes);
 
   size_t arena_bytes() const { return arena_bytes_; }
@@ -69,7 +71,7 @@ class Plan {
   Schedule schedule_;
   std::vector<PlannedStep> steps_;
   Choices choices_;
-  Memory constants_;
+  std::vector<Memory> constants_;
   size_t constant_bytes_ = 0;
 };
 

@@ -1,0 +1,1 @@
+cupola_component(plan cupola_fuse cupola_ir cupola_platform)

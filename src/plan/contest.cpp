@@ -1,0 +1,181 @@
+#include "plan/contest.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "ir/error.hpp"
+#include "plan/samples.hpp"
+#include "plan/stage.hpp"
+#include "platform/log.hpp"
+
+namespace cupola {
+namespace {
+
+// Every integer type holds the values below this.
+constexpr int64_t kIntegerLimit = 100;
+
+// One step as a schedule of its own: it reads inputs and its real constants, and writes outputs.
+Schedule isolate(const Schedule& schedule, const Step& step) {
+  Schedule alone{{}, {Step{step.group}}};
+  for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
+    Buffer buffer = schedule.buffers[step.buffers[slot]];
+    if (buffer.kind != Buffer::Kind::Constant) {
+      buffer.kind = step.group.slots[slot].written ? Buffer::Kind::Output : Buffer::Kind::Input;
+      buffer.index = slot;
+    }
+    alone.buffers.push_back(std::move(buffer));
+    alone.steps[0].buffers.push_back(slot);
+  }
+  return alone;
+}
+
+// Integers below this are likely to be valid wherever the group uses them as indices.
+int64_t index_limit(const Group& group, Sizes hints) {
+  int64_t limit = kIntegerLimit;
+  for (const Instruction& instruction : group.program.code) {
+    for_each_atom(instruction.index, [&](const Atom& atom) {
+      if (atom.kind == Atom::Kind::Value) limit = std::min(limit, evaluate(atom.a, hints));
+    });
+  }
+  return std::max<int64_t>(limit, 1);
+}
+
+// Runs the kernels of one group on the same made-up inputs.
+class Trial {
+ public:
+  Trial(const Schedule& schedule, const Step& step, Backend& backend, Queue& queue, Sizes hints)
+      : group_(step.group),
+        schedule_(isolate(schedule, step)),
+        backend_(backend),
+        queue_(queue),
+        hints_(hints),
+        stage_(schedule_, backend, hints),
+        constants_(backend) {}
+
+  // Makes up the inputs, and remembers what this kernel makes of them. False where none give valid indices.
+  bool set_reference(const std::shared_ptr<const Kernel>& kernel) {
+    for (const int64_t limit : {index_limit(group_, hints_), int64_t{1}}) {
+      for (const Buffer& buffer : schedule_.buffers) {
+        if (buffer.kind == Buffer::Kind::Input)
+          fill_random(backend_, memory(buffer), buffer.dtype, buffer.index, limit);
+      }
+      if (!run(kernel)) continue;
+      for (const Buffer& buffer : schedule_.buffers) {
+        if (buffer.kind != Buffer::Kind::Output) continue;
+        expected_.emplace_back(&buffer, read_sample(backend_, memory(buffer), buffer.dtype));
+      }
+      return true;
+    }
+    return false;
+  }
+
+  // Throws where the kernel's results are not the reference's.
+  void check(const std::shared_ptr<const Kernel>& kernel) {
+    if (!run(kernel)) fail(ErrorKind::Internal, "it reports a valid index as out of range");
+    for (const auto& [buffer, expected] : expected_) {
+      const Tensor actual = read_sample(backend_, memory(*buffer), buffer->dtype);
+      if (const auto difference = expected.difference(actual, tolerance_of(group_))) {
+        fail(ErrorKind::Internal, "it gives a wrong result: {}", *difference);
+      }
+      std::array<std::byte, Stage::kGuardBytes> after{};
+      backend_.download(after.data(), guard(*buffer).data(), after.size());
+      if (std::ranges::count(after, kPoison) != std::ssize(after)) {
+        fail(ErrorKind::Internal, "it writes past the end of its result");
+      }
+    }
+  }
+
+  // Of the kernel that ran last.
+  double time() { return stage_.time(); }
+
+ private:
+  std::span<std::byte> memory(const Buffer& buffer) const { return {stage_.address(buffer), bytes_of(buffer, hints_)}; }
+  std::span<std::byte> guard(const Buffer& buffer) const {
+    return {stage_.address(buffer) + bytes_of(buffer, hints_), Stage::kGuardBytes};
+  }
+
+  bool combines_into(int slot) const {
+    return std::ranges::any_of(group_.program.code, [&](const Instruction& instruction) {
+      return instruction.code == Instruction::Code::Combine && instruction.slot == slot;
+    });
+  }
+
+  bool run(const std::shared_ptr<const Kernel>& kernel) {
+    std::array steps{PlannedStep{kernel}};
+    constants_.place(schedule_, steps);
+    // In an engine the workspace holds what other steps left there.
+    fill_poison(backend_, stage_.load(steps));
+    for (const Buffer& buffer : schedule_.buffers) {
+      if (buffer.kind != Buffer::Kind::Output) continue;
+      if (combines_into(buffer.index)) {
+        fill_random(backend_, memory(buffer), buffer.dtype, buffer.index, kIntegerLimit);
+      } else {
+        fill_poison(backend_, memory(buffer));
+      }
+      fill_poison(backend_, guard(buffer));
+    }
+    return stage_.run(queue_);
+  }
+
+  const Group& group_;
+  Schedule schedule_;
+  Backend& backend_;
+  Queue& queue_;
+  Sizes hints_;
+  Stage stage_;
+  ConstantPool constants_;
+  std::vector<std::pair<const Buffer*, ExpectedSample>> expected_;
+};
+
+}  // namespace
+
+void Contest::assign(int candidate, std::span<PlannedStep> planned) const {
+  const Candidate& chosen = candidates[candidate];
+  for (const int step : steps) planned[step] = {chosen.kernel, chosen.tactic.name, chosen.seconds};
+}
+
+void Contest::drop(Candidate& candidate, const std::exception& error) const {
+  candidate.kernel = nullptr;
+  candidate.failure = error.what();
+  const auto* ours = dynamic_cast<const Error*>(&error);
+  if (ours && (ours->kind() == ErrorKind::Unsupported || ours->kind() == ErrorKind::Unavailable)) return;
+  log(LogLevel::Warning,
+      fmt::format("tactic {} is not used for {}: {}", candidate.tactic.name, describe(*group), candidate.failure));
+}
+
+bool can_be_checked(const Group& group, Sizes hints) {
+  // Made-up indices collide, and kernels may settle collisions in any order.
+  const auto scatters = [](const Instruction& instruction) {
+    return instruction.writes() && depends_on(instruction.index, Atom::Kind::Value);
+  };
+  return !is_empty(group, hints) && std::ranges::none_of(group.program.code, scatters);
+}
+
+void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Queue& queue, Sizes hints) {
+  std::vector<Candidate>& candidates = contest.candidates;
+  contest.winner = 0;
+  Trial trial(schedule, schedule.steps[contest.steps[0]], backend, queue, hints);
+  if (!trial.set_reference(candidates[0].kernel)) return;
+  contest.tuned = true;
+
+  // A time that decides nothing is only of use in the log.
+  const auto contends = [](const Candidate& candidate) { return candidate.kernel && !candidate.tactic.reference_only; };
+  const bool timed = std::ranges::count_if(candidates, contends) > 1 || logs(LogLevel::Debug);
+  if (timed && contends(candidates[0])) candidates[0].seconds = trial.time();
+
+  for (int id = 1; id < std::ssize(candidates); ++id) {
+    Candidate& candidate = candidates[id];
+    if (!contends(candidate)) continue;
+    try {
+      trial.check(candidate.kernel);
+      if (timed) candidate.seconds = trial.time();
+    } catch (const std::exception& error) {
+      contest.drop(candidate, error);
+      continue;
+    }
+    const Candidate& best = candidates[contest.winner];
+    if (!contends(best) || candidate.seconds < best.seconds) contest.winner = id;
+  }
+}
+
+}  // namespace cupola

@@ -1,0 +1,56 @@
+// The choice of a tactic for one distinct group, and the stages that make it.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/constants.hpp"
+#include "plan/plan.hpp"
+
+namespace cupola {
+
+struct Candidate {
+  Tactic tactic;
+  std::shared_ptr<const Kernel> kernel;  // null until it is built, and once it is dropped
+  std::string failure;                   // why it was dropped
+  double build_seconds = 0;
+  double seconds = 0;  // of one run alone; 0 where it was not timed
+};
+
+struct Contest {
+  const Group* group;
+  std::string text;        // to_string(*group)
+  std::vector<int> steps;  // those of the schedule that have this group
+  std::vector<Candidate> candidates;
+  int winner = -1;
+  bool tuned = false;  // its candidates were checked and timed just now
+
+  // Makes the steps run this candidate. Their constants must then be placed again.
+  void assign(int candidate, std::span<PlannedStep> planned) const;
+  // Takes a candidate out, and tells the user unless it merely does not apply.
+  void drop(Candidate& candidate, const std::exception& error) const;
+};
+
+// False where runs on made-up data say nothing of whether a kernel is right.
+bool can_be_checked(const Group& group, Sizes hints);
+
+// Checks each built candidate against the first, times those that are right, and sets the winner.
+void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Queue& queue, Sizes hints);
+
+// A kernel's time depends on its neighbours and on what is in cache. So this tries each tuned contest's runners-up in
+// the whole plan, and keeps those that make it faster. `steps` holds the winners, before and after.
+void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std::span<PlannedStep> steps,
+                     ConstantPool& constants, Backend& backend, Sizes hints);
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace cupola

@@ -1,0 +1,90 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "plan/contest.hpp"
+#include "plan/samples.hpp"
+#include "plan/stage.hpp"
+#include "platform/log.hpp"
+
+namespace cupola {
+namespace {
+
+constexpr double kBudgetSeconds = 2;
+constexpr size_t kMostRunnersUp = 4;
+constexpr double kRunnerUpRatio = 1.25;
+// A gain below this share of the whole is taken for noise.
+constexpr double kLeastGain = 0.001;
+
+struct Swap {
+  Contest* contest;
+  int candidate;
+  double promise;  // higher where the group takes longer, and where the candidate came nearer to winning
+};
+
+std::vector<Swap> swaps_to_try(std::span<Contest> contests) {
+  std::vector<Swap> swaps;
+  for (Contest& contest : contests) {
+    if (!contest.tuned) continue;
+    const double limit = contest.candidates[contest.winner].seconds * kRunnerUpRatio;
+    std::vector<Swap> own;
+    for (int id = 0; id < std::ssize(contest.candidates); ++id) {
+      const Candidate& candidate = contest.candidates[id];
+      if (id == contest.winner || !candidate.kernel || candidate.seconds == 0 || candidate.seconds > limit) continue;
+      own.push_back({&contest, id, (limit - candidate.seconds) * static_cast<double>(contest.steps.size())});
+    }
+    std::ranges::stable_sort(own, std::greater(), &Swap::promise);
+    own.resize(std::min(own.size(), kMostRunnersUp));
+    swaps.insert(swaps.end(), own.begin(), own.end());
+  }
+  std::ranges::stable_sort(swaps, std::greater(), &Swap::promise);
+  return swaps;
+}
+
+}  // namespace
+
+void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std::span<PlannedStep> steps,
+                     ConstantPool& constants, Backend& backend, Sizes hints) {
+  const std::vector<Swap> swaps = swaps_to_try(contests);
+  if (swaps.empty()) return;
+
+  Stage stage(schedule, backend, hints);
+  for (const Buffer& buffer : schedule.buffers) {
+    if (buffer.kind != Buffer::Kind::Input) continue;
+    fill_random(backend, {stage.address(buffer), bytes_of(buffer, hints)}, buffer.dtype, buffer.index, 2);
+  }
+  const auto time_with = [&](const Contest& contest, int candidate) {
+    contest.assign(candidate, steps);
+    constants.place(schedule, steps);
+    stage.load(steps);
+    return stage.time();
+  };
+
+  const Stopwatch stopwatch;
+  const double before = time_with(*swaps[0].contest, swaps[0].contest->winner);
+  double best = before;
+  size_t tried = 0;
+  for (; tried < swaps.size() && stopwatch.seconds() < kBudgetSeconds; ++tried) {
+    Contest& contest = *swaps[tried].contest;
+    const int challenger = swaps[tried].candidate;
+    try {
+      const double seconds = time_with(contest, challenger);
+      // Clocks drift, so a gain counts only against a fresh time of the plan as it was.
+      if (seconds < best * (1 - kLeastGain)) best = time_with(contest, contest.winner);
+      if (seconds < best * (1 - kLeastGain)) {
+        log(LogLevel::Debug, fmt::format("{}: {} replaces {}, whole plan {:.1f} -> {:.1f} us", describe(*contest.group),
+                                         contest.candidates[challenger].tactic.name,
+                                         contest.candidates[contest.winner].tactic.name, best * 1e6, seconds * 1e6));
+        contest.winner = challenger;
+        best = seconds;
+      }
+    } catch (const std::exception& error) {
+      contest.drop(contest.candidates[challenger], error);
+    }
+    contest.assign(contest.winner, steps);
+  }
+  log(LogLevel::Debug, fmt::format("whole plan {:.1f} -> {:.1f} us, after {} of {} swaps", before * 1e6, best * 1e6,
+                                   tried, swaps.size()));
+}
+
+}  // namespace cupola
