@@ -1,6 +1,8 @@
 // Results that are slow to make, kept in the user's cache folder. Safe between threads and processes.
 #pragma once
 
+#include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +11,11 @@ namespace cupola {
 
 // 32 hexadecimal digits of a 128-bit hash.
 std::string hash_text(std::string_view bytes);
+
+// CUPOLA_CACHE_DIR, or "cupola" in the user's cache folder. Empty where the user has none, and nothing is then kept.
+std::filesystem::path cache_directory();
+// CUPOLA_CACHE_SIZE, in bytes, or 1 GiB. Past it, the entries that were used longest ago are removed.
+uint64_t cache_limit();
 
 // `section` is a folder name; `key` is any text that names everything the value depends on.
 // A missing or damaged entry reads as none, and a failed write is only logged.

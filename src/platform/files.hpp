@@ -6,6 +6,9 @@
 #include <functional>
 #include <iosfwd>
 #include <memory>
+#include <string_view>
+
+#include "platform/system.hpp"
 
 namespace cupola {
 
@@ -13,10 +16,16 @@ namespace cupola {
 struct MappedFile {
   std::shared_ptr<std::byte> data;
   size_t size = 0;
+
+  std::string_view text() const { return {reinterpret_cast<const char*>(data.get()), size}; }
 };
 MappedFile map_file(const std::filesystem::path& path);
 
+// Whether a new file must reach the disk before it takes the old one's place, and so survive a power cut.
+enum class Durability { Flushed, Unflushed };
+
 // Writes beside `path` and renames, so a failure leaves the old file whole.
-void write_atomically(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write);
+void write_atomically(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write,
+                      Durability durability = Durability::Flushed);
 
 }  // namespace cupola

@@ -1,0 +1,142 @@
+#include "platform/cache.hpp"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <ostream>
+#include <vector>
+
+#include "ir/error.hpp"
+#include "platform/files.hpp"
+#include "platform/log.hpp"
+
+namespace cupola {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kHashDigits = 32;
+constexpr uint64_t kDefaultLimit = uint64_t{1} << 30;
+// Only files with this ending are ever removed, in case the folder holds something else too.
+constexpr std::string_view kExtension = ".cupola-cache";
+
+fs::path entry_path(const fs::path& root, std::string_view section, const std::string& key_hash) {
+  return root / path_from_utf8(section) / (key_hash + std::string(kExtension));
+}
+
+// An entry is this seal and then its value. The seal covers the key, so a renamed entry reads as damaged.
+std::string seal_of(const std::string& key_hash, std::string_view value) {
+  return hash_text(key_hash + hash_text(value));
+}
+
+void trim(const fs::path& root, uint64_t target) {
+  struct Entry {
+    fs::file_time_type used;
+    uint64_t bytes;
+    fs::path path;
+  };
+  std::vector<Entry> entries;
+  uint64_t total = 0;
+  // Another process may remove a file at any moment.
+  std::error_code error;
+  for (const auto& section : fs::directory_iterator(root, error)) {
+    for (const auto& file : fs::directory_iterator(section, error)) {
+      if (file.path().extension() != kExtension) continue;
+      const uint64_t bytes = file.file_size(error);
+      if (error) continue;
+      entries.push_back({file.last_write_time(error), bytes, file.path()});
+      total += bytes;
+    }
+  }
+  std::ranges::sort(entries, {}, &Entry::used);
+  for (const Entry& entry : entries) {
+    if (total <= target) break;
+    fs::remove(entry.path, error);
+    total -= entry.bytes;
+  }
+}
+
+// Listing the folder is slow, so each trim leaves room for the writes that come before the next.
+void make_room(const fs::path& root, uint64_t bytes) {
+  static std::atomic<uint64_t> written = 0;
+  const uint64_t limit = cache_limit();
+  const uint64_t slack = limit / 8 + 1;
+  const uint64_t before = written.fetch_add(bytes);
+  if (before == 0 || before / slack != (before + bytes) / slack) trim(root, limit - std::min(limit, slack + bytes));
+}
+
+}  // namespace
+
+std::string hash_text(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+fs::path cache_directory() {
+  if (auto chosen = environment_variable("CUPOLA_CACHE_DIR")) return path_from_utf8(*chosen);
+#ifdef _WIN32
+  if (auto local = environment_variable("LOCALAPPDATA")) return path_from_utf8(*local) / "cupola";
+#else
+  if (auto caches = environment_variable("XDG_CACHE_HOME")) return path_from_utf8(*caches) / "cupola";
+  if (auto home = environment_variable("HOME")) return path_from_utf8(*home) / ".cache" / "cupola";
+#endif
+  return {};
+}
+
+uint64_t cache_limit() {
+  const auto text = environment_variable("CUPOLA_CACHE_SIZE");
+  if (!text) return kDefaultLimit;
+  uint64_t limit = 0;
+  const char* end = text->data() + text->size();
+  const auto parsed = std::from_chars(text->data(), end, limit);
+  if (parsed.ec == std::errc() && parsed.ptr == end) return limit;
+  static std::atomic_flag warned;
+  if (!warned.test_and_set()) {
+    log(LogLevel::Warning, fmt::format("CUPOLA_CACHE_SIZE is '{}', not a number of bytes; using 1 GiB", *text));
+  }
+  return kDefaultLimit;
+}
+
+std::optional<std::string> read_cache(std::string_view section, std::string_view key) {
+  const fs::path root = cache_directory();
+  const std::string key_hash = hash_text(key);
+  const fs::path path = entry_path(root, section, key_hash);
+  std::error_code error;
+  if (root.empty() || !fs::exists(path, error)) return std::nullopt;
+  try {
+    const MappedFile file = map_file(path);
+    const std::string_view value = file.text().substr(std::min(kHashDigits, file.size));
+    if (file.text().starts_with(seal_of(key_hash, value))) {
+      fs::last_write_time(path, fs::file_time_type::clock::now(), error);
+      return std::string(value);
+    }
+    log(LogLevel::Info, fmt::format("the cache entry '{}' is damaged and will be rebuilt", to_utf8(path)));
+  } catch (const Error& failure) {
+    log(LogLevel::Info, failure.what());
+  }
+  return std::nullopt;
+}
+
+void write_cache(std::string_view section, std::string_view key, std::string_view value) {
+  const fs::path root = cache_directory();
+  const uint64_t bytes = kHashDigits + value.size();
+  if (root.empty() || bytes > cache_limit()) return;
+  const std::string key_hash = hash_text(key);
+  const fs::path path = entry_path(root, section, key_hash);
+  try {
+    // Entries hold GPU code, so a folder that we make is the user's alone.
+    if (fs::create_directories(root)) fs::permissions(root, fs::perms::owner_all);
+    fs::create_directories(path.parent_path());
+    make_room(root, bytes);
+    write_atomically(
+        path, [&](std::ostream& out) { out << seal_of(key_hash, value) << value; }, Durability::Unflushed);
+  } catch (const std::runtime_error& failure) {
+    static std::atomic_flag warned;
+    log(warned.test_and_set() ? LogLevel::Debug : LogLevel::Warning,
+        fmt::format("results are not being cached ({}); set CUPOLA_CACHE_DIR to a writable folder", failure.what()));
+  }
+}
+
+}  // namespace cupola

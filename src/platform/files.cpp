@@ -1,0 +1,128 @@
+#include "platform/files.hpp"
+
+#include <cerrno>
+#include <fstream>
+#include <random>
+#include <system_error>
+
+#include "ir/error.hpp"
+#include "platform/windows.hpp"
+
+#ifndef _WIN32
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+namespace cupola {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail_to(std::string_view action, const fs::path& path, const std::string& reason) {
+  fail(ErrorKind::BadFile, "cannot {} '{}': {}", action, to_utf8(path), reason);
+}
+
+// An open file. Each operation reports failure through last_system_error().
+class SystemFile {
+ public:
+  SystemFile(const SystemFile&) = delete;
+  SystemFile& operator=(const SystemFile&) = delete;
+
+#ifdef _WIN32
+  SystemFile(const fs::path& path, bool writable)
+      : handle_(CreateFileW(path.c_str(), writable ? GENERIC_WRITE : GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE,
+                            nullptr, OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, nullptr)) {}
+  ~SystemFile() {
+    if (is_open()) CloseHandle(handle_);
+  }
+  bool is_open() const { return handle_ != INVALID_HANDLE_VALUE; }
+  bool flush() const { return FlushFileBuffers(handle_) != 0; }
+  size_t size() const {
+    LARGE_INTEGER size{};
+    GetFileSizeEx(handle_, &size);
+    return static_cast<size_t>(size.QuadPart);
+  }
+  std::shared_ptr<std::byte> map(size_t size) const {
+    HANDLE mapping = CreateFileMappingW(handle_, nullptr, PAGE_READONLY, 0, 0, nullptr);
+    if (mapping == nullptr) return nullptr;
+    void* view = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, size);
+    CloseHandle(mapping);
+    if (view == nullptr) return nullptr;
+    return {static_cast<std::byte*>(view), [](std::byte* data) { UnmapViewOfFile(data); }};
+  }
+
+ private:
+  HANDLE handle_;
+#else
+  SystemFile(const fs::path& path, bool writable)
+      : handle_(::open(path.c_str(), (writable ? O_WRONLY : O_RDONLY) | O_CLOEXEC)) {}
+  ~SystemFile() {
+    if (is_open()) ::close(handle_);
+  }
+  bool is_open() const { return handle_ >= 0; }
+  // Some file systems cannot flush at all, which is no reason to refuse them.
+  bool flush() const { return ::fsync(handle_) == 0 || errno == EINVAL || errno == ENOTSUP; }
+  size_t size() const { return static_cast<size_t>(::lseek(handle_, 0, SEEK_END)); }
+  std::shared_ptr<std::byte> map(size_t size) const {
+    void* view = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, handle_, 0);
+    if (view == MAP_FAILED) return nullptr;
+    return {static_cast<std::byte*>(view), [size](std::byte* data) { ::munmap(data, size); }};
+  }
+
+ private:
+  int handle_;
+#endif
+};
+
+// Streams report through errno on every system.
+std::string stream_error() { return errno != 0 ? std::generic_category().message(errno) : "the write failed"; }
+
+}  // namespace
+
+MappedFile map_file(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (error) fail_to("read", path, error.message());
+  if (!fs::is_regular_file(status)) {
+    fail_to("read", path, fs::is_directory(status) ? "it is a folder" : "it is not a regular file");
+  }
+  const SystemFile file(path, /*writable=*/false);
+  if (!file.is_open()) fail_to("read", path, last_system_error());
+  const size_t size = file.size();
+  if (size == 0) return {};
+  auto data = file.map(size);
+  if (!data) fail_to("map", path, last_system_error());
+  return {std::move(data), size};
+}
+
+void write_atomically(const fs::path& path, const std::function<void(std::ostream&)>& write, Durability durability) {
+  std::error_code error;
+  // A link keeps pointing at the file, and a device or a pipe is never replaced.
+  const fs::path target = fs::is_symlink(path, error) ? fs::weakly_canonical(path, error) : path;
+  const fs::file_status old = fs::status(target, error);
+  if (fs::exists(old) && !fs::is_regular_file(old)) {
+    fail_to("write", path, fs::is_directory(old) ? "it is a folder" : "it is not a regular file");
+  }
+  std::random_device random;
+  const fs::path temporary = target.parent_path() / fmt::format(".cupola-{:08x}{:08x}.tmp", random(), random());
+  try {
+    errno = 0;
+    std::ofstream stream(temporary, std::ios::binary);
+    if (stream) write(stream);
+    if (stream) stream.close();
+    if (!stream) fail_to("write", path, stream_error());
+    if (durability == Durability::Flushed) {
+      const SystemFile file(temporary, /*writable=*/true);
+      if (!file.is_open() || !file.flush()) fail_to("write", path, last_system_error());
+    }
+    if (fs::exists(old)) fs::permissions(temporary, old.permissions(), error);
+    fs::rename(temporary, target, error);
+    if (error) fail_to("write", path, error.message());
+  } catch (...) {
+    fs::remove(temporary, error);
+    throw;
+  }
+}
+
+}  // namespace cupola
