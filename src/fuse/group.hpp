@@ -73,11 +73,12 @@ struct Operand {
 // MatMul and Conv feed the program, which then has exactly two outer axes, rows and columns, no inner ones, and one
 // Accumulator in compute_type of the operands. Operands are shaped as in ir/graph.hpp. A constant `b` or `weight`
 // is dense and fills its slot.
-struct MatMulCore {  // rows = B * M, columns = N. Each operand has unit stride (or size 1) along one of its last two axes
+struct MatMulCore {  // rows = B * M, columns = N. Each operand has unit stride (or size 1) along one of its last two
+                     // axes
   Operand a, b;
   bool allow_tf32 = false;
 };
-struct ConvCore {  // rows = N * output positions, columns = O. x has unit stride along C; its rows may overlap
+struct ConvCore {     // rows = N * output positions, columns = O. x has unit stride along C; its rows may overlap
   Operand x, weight;  // weight is dense
   ConvAttr attr;
   Shape output;  // [N, spatial..., O]
@@ -117,7 +118,9 @@ struct Group {
   std::vector<Slot> slots;
 };
 
+// In the order of their members, but with `result` last.
 std::vector<const Operand*> operands_of(const Core& core);
+std::vector<Operand*> operands_of(Core& core);
 // Equal text means equal work. It is the key of tuning results.
 std::string to_string(const Group& group);
 // One short line for people, such as "matmul 128x768x3072 + gelu".

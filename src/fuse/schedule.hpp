@@ -25,7 +25,7 @@ struct Step {
 };
 
 struct Schedule {
-  std::vector<Buffer> buffers;
+  std::vector<Buffer> buffers;  // fusion leaves some that no step uses
   std::vector<Step> steps;
 };
 

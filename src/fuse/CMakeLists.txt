@@ -1,0 +1,1 @@
+cupola_component(fuse cupola_ir)

@@ -1,0 +1,68 @@
+// MatMul and Conv groups, rewritten as plain loop nests.
+#include "fuse/program.hpp"
+
+namespace cupola {
+namespace {
+
+int load(ProgramWriter& writer, const Group& group, const Operand& operand, const std::vector<Expr>& position) {
+  return writer.load(operand.slot, group.slots[operand.slot].dtype, operand.offset + dot(position, operand.strides));
+}
+
+int matmul_term(ProgramWriter& writer, const Group& group, const MatMulCore& core, std::span<const Expr> axes) {
+  const std::vector<Expr> row = unflatten(axes[0], std::span(core.a.shape).first(2));
+  const int a = load(writer, group, core.a, {row[0], row[1], axes[2]});
+  return writer.apply(Op::Mul, a, load(writer, group, core.b, {row[0], axes[1], axes[2]}));
+}
+
+int conv_term(ProgramWriter& writer, const Group& group, const ConvCore& core, std::span<const Expr> axes) {
+  std::vector<Expr> position = unflatten(axes[0], std::span(core.output).first(core.output.size() - 1));
+  int inside = -1;
+  for (size_t i = 0; i < core.attr.stride.size(); ++i) {
+    const Expr at =
+        position[i + 1] * core.attr.stride[i] + axes[i + 2] * core.attr.dilation[i] - core.attr.pad_before[i];
+    const Expr last = core.x.shape[i + 1] - 1;
+    inside = writer.both(inside, writer.at_most(0, at));
+    inside = writer.both(inside, writer.at_most(at, last));
+    position[i + 1] = max(min(at, last), 0);
+  }
+  const Expr channel_group = floor_div(axes[1], floor_div(core.output.back(), core.attr.groups));
+  position.push_back(channel_group * core.weight.shape.back() + axes.back());
+  int x = load(writer, group, core.x, position);
+  if (inside >= 0) x = writer.apply(Op::Select, inside, x, writer.constant(writer[x].type, int64_t{0}));
+  return writer.apply(Op::Mul, x, load(writer, group, core.weight, {axes.begin() + 1, axes.end()}));
+}
+
+void append_epilogue(Group& result, const Group& group, int accumulator) {
+  ProgramWriter(result.program).append(group.program.code, [&](const Instruction& instruction) {
+    return instruction.code == Instruction::Code::Accumulator ? std::optional(accumulator) : std::nullopt;
+  });
+  normalise_loops(result.program);
+}
+
+}  // namespace
+
+Group as_loops(const Group& group) {
+  const auto* matmul = std::get_if<MatMulCore>(&group.core);
+  const Shape& weight = operands_of(group.core)[1]->shape;
+  const auto depth = std::span(weight).subspan(matmul != nullptr ? 2 : 1);
+  Group result{{}, {group.program.loops, 2, {}}, group.slots};
+  result.program.loops.insert(result.program.loops.end(), depth.begin(), depth.end());
+  const std::vector<Expr> axes = axes_of(result.program.loops);
+  ProgramWriter writer(result.program);
+  const int term = matmul != nullptr ? matmul_term(writer, group, *matmul, axes)
+                                     : conv_term(writer, group, std::get<ConvCore>(group.core), axes);
+  append_epilogue(result, group, element_count(depth) == 1 ? term : writer.reduce(Op::Add, term));
+  return result;
+}
+
+Group epilogue_of(const Group& group, DType dtype) {
+  const Shape& loops = group.program.loops;
+  Group result{{}, {loops, 2, {}}, group.slots};
+  result.slots.push_back({dtype, element_count(loops)});
+  const Expr index = dot(axes_of(loops), dense_strides(loops));
+  append_epilogue(result, group,
+                  ProgramWriter(result.program).load(static_cast<int>(group.slots.size()), dtype, index));
+  return result;
+}
+
+}  // namespace cupola

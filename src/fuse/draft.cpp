@@ -1,0 +1,313 @@
+#include <algorithm>
+#include <numeric>
+
+#include "fuse/inliner.hpp"
+#include "ir/error.hpp"
+
+namespace cupola {
+namespace {
+
+using Accepts = std::function<bool(const Operand&)>;
+
+bool has_unit_stride(const Operand& operand, size_t axis) {
+  return operand.shape[axis] == 1 || operand.strides[axis] == 1;
+}
+bool has_contiguous_rows(const Operand& operand) { return has_unit_stride(operand, operand.shape.size() - 1); }
+bool is_matrix(const Operand& operand) { return has_unit_stride(operand, 1) || has_unit_stride(operand, 2); }
+
+Operand whole(int buffer, const Shape& shape) {
+  Operand operand{buffer, 0, shape, dense_strides(shape)};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) operand.strides[axis] = 0;
+  }
+  return operand;
+}
+
+class Drafter {
+ public:
+  Drafter(const Graph& graph, const FuseOptions& options)
+      : graph_(graph), options_(options), locations_(graph.nodes.size()) {}
+
+  Drafts run(const std::vector<Storage>& storage) {
+    for (size_t i = 0; i < graph_.inputs.size(); ++i) {
+      const GraphInput& input = graph_.inputs[i];
+      locations_[input.node] = locate(graph_[input.node], input.order, Buffer::Kind::Input, static_cast<int>(i));
+    }
+    for (const Node& node : graph_.nodes) {
+      if (node.prim != Prim::Conv) continue;
+      const NodeId input = node.inputs[0];
+      conv_inputs_.emplace(graph_[input].prim == Prim::View ? graph_[input].inputs[0] : input, input);
+    }
+    for (NodeId id = 0; id < graph_.size(); ++id) {
+      if (storage[id] == Storage::Stored && graph_[id].prim != Prim::Input) locations_[id] = store(id);
+    }
+    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+      const NodeId id = graph_.outputs[i].node;
+      copy(id, locate(graph_[id], {}, Buffer::Kind::Output, static_cast<int>(i)));
+    }
+    write_updates();
+    return std::move(drafts_);
+  }
+
+ private:
+  Location locate(const Node& node, std::span<const int> order, Buffer::Kind kind = Buffer::Kind::Temporary,
+                  int index = -1) {
+    drafts_.buffers.push_back({kind, node.dtype, element_count(node.shape), index});
+    return {static_cast<int>(drafts_.buffers.size()) - 1, dense_strides(node.shape, order)};
+  }
+
+  static Draft loop_over(const Shape& shape) { return {{}, {shape, static_cast<int>(shape.size()), {}}}; }
+
+  void finish(Draft step) {
+    if (!step.has_core()) normalise_loops(step.program);
+    drafts_.steps.push_back(std::move(step));
+  }
+
+  // The order in which the memory that a node reads suggests to lay it out.
+  std::vector<int> natural_order(NodeId id) {
+    Draft trial = loop_over(graph_[id].shape);
+    Inliner(graph_, locations_, trial).element(id, axes_of(graph_[id].shape));
+    return memory_order(trial.program);
+  }
+
+  // What a convolution reads has its channels last, whatever its source has. A copy could mend that too, but it
+  // would repeat the elements of an overlapping window.
+  std::vector<int> order_of(NodeId id) {
+    const auto reader = conv_inputs_.find(id);
+    if (reader == conv_inputs_.end()) return natural_order(id);
+    const Node& input = graph_[reader->second];
+    std::vector<int> order(graph_[id].shape.size()), last_axis(order.size(), -1);
+    std::iota(order.begin(), order.end(), 0);
+    for (size_t axis = 0; axis < order.size() && input.prim == Prim::View; ++axis) {
+      for_each_atom(input.as<IndexMap>()[axis], [&](const Atom& atom) {
+        if (atom.kind == Atom::Kind::Axis) last_axis[axis] = std::max(last_axis[axis], atom.id);
+      });
+    }
+    std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return last_axis[a] < last_axis[b]; });
+    return order;
+  }
+
+  void copy(NodeId id, const Location& to, const Expr& offset = 0) {
+    const std::vector<Expr> axes = axes_of(graph_[id].shape);
+    Draft step = loop_over(graph_[id].shape);
+    Inliner inliner(graph_, locations_, step);
+    inliner.writer().store(to.buffer, offset + dot(axes, to.strides), inliner.element(id, axes));
+    if (step.modules.empty()) add_module(step, graph_[id].module);
+    finish(std::move(step));
+  }
+
+  Location store(NodeId id) {
+    const Node& node = graph_[id];
+    switch (node.prim) {
+      case Prim::Constant: {
+        Location location = locate(node, {}, Buffer::Kind::Constant);
+        drafts_.buffers.back().constant = node.as<ConstantAttr>().tensor;
+        return location;
+      }
+      case Prim::Concat: return concat(node);
+      case Prim::Scatter: return scatter(node);
+      case Prim::Reduce: return reduce(node);
+      case Prim::Scan:
+      case Prim::Sort: return along_rows(node);
+      case Prim::MatMul: return matmul(node);
+      case Prim::Conv: return conv(node);
+      case Prim::Attention: return attention(node);
+      default: {
+        Location location = locate(node, order_of(id));
+        copy(id, location);
+        return location;
+      }
+    }
+  }
+
+  Location concat(const Node& node) {
+    const int axis = node.as<AxisAttr>().axis;
+    const NodeId largest = *std::max_element(node.inputs.begin(), node.inputs.end(), [&](NodeId a, NodeId b) {
+      return graph_[a].shape[axis].range().max < graph_[b].shape[axis].range().max;
+    });
+    Location location = locate(node, natural_order(largest));
+    Expr start = 0;
+    for (const NodeId part : node.inputs) {
+      copy(part, location, start * location.strides[axis]);
+      start = start + graph_[part].shape[axis];
+    }
+    return location;
+  }
+
+  Location scatter(const Node& node) {
+    Location location = locate(node, natural_order(node.inputs[0]));
+    copy(node.inputs[0], location);
+    const Shape& domain = graph_[node.inputs[1]].shape;
+    const auto& [map, combine] = node.as<ScatterAttr>();
+    Draft step = loop_over(domain);
+    step.pinned = true;
+    add_module(step, node.module);
+    Inliner inliner(graph_, locations_, step);
+    const auto [index, in_range] = inliner.resolve(map, std::span(node.inputs).subspan(2), axes_of(domain));
+    const int value = inliner.element(node.inputs[1], axes_of(domain));
+    const int written = inliner.writer().store(location.buffer, dot(index, location.strides), value, in_range);
+    if (combine) {
+      step.program.code[written].code = Instruction::Code::Combine;
+      step.program.code[written].op = *combine;
+    }
+    finish(std::move(step));
+    return location;
+  }
+
+  Location reduce(const Node& node) {
+    const auto& [op, reduced] = node.as<ReduceAttr>();
+    const Shape& source = graph_[node.inputs[0]].shape;
+    Location location = locate(node, natural_order(node.inputs[0]));
+    Draft step = loop_over(node.shape);
+    const std::vector<Expr> kept = axes_of(node.shape);
+    IndexMap position = kept;
+    for (const int axis : reduced) {
+      position[axis] = Expr::axis(step.program.rank(), source[axis]);
+      step.program.loops.push_back(source[axis]);
+    }
+    Inliner inliner(graph_, locations_, step);
+    ProgramWriter& writer = inliner.writer();
+    int value = inliner.element(node.inputs[0], position);
+    if (element_count(std::span(step.program.loops).subspan(kept.size())) != 1) value = writer.reduce(op, value);
+    writer.store(location.buffer, dot(kept, location.strides),
+                 is_integer(node.dtype) ? writer.cast(value, node.dtype) : value);
+    add_module(step, node.module);
+    finish(std::move(step));
+    return location;
+  }
+
+  // A node as a strided window on memory, if it is one.
+  std::optional<Operand> window(NodeId id) const {
+    const Node& node = graph_[id];
+    const bool is_view = node.prim == Prim::View;
+    const Location& location = locations_[is_view ? node.inputs[0] : id];
+    if (location.buffer < 0) return std::nullopt;
+    const Expr index = dot(is_view ? node.as<IndexMap>() : axes_of(node.shape), location.strides);
+    Operand operand{location.buffer, substitute_axes(index, Shape(node.shape.size())), node.shape, {}};
+    for (int axis = 0; axis < node.rank(); ++axis) {
+      const auto stride = stride_along(index, axis);
+      if (!stride || !provably_less_equal(0, *stride)) return std::nullopt;
+      operand.strides.push_back(*stride);
+    }
+    return operand;
+  }
+
+  // A core's operand: where it lies if the core can read it there, or else a dense copy.
+  Operand operand(NodeId id, const Accepts& accepts) {
+    if (const auto found = window(id); found && accepts(*found)) return *found;
+    auto [entry, is_new] = dense_copies_.try_emplace(id);
+    if (is_new) {
+      entry->second = locate(graph_[id], {});
+      copy(id, entry->second);
+    }
+    return whole(entry->second.buffer, graph_[id].shape);
+  }
+
+  bool is_constant(const Operand& operand) const {
+    return drafts_.buffers[operand.slot].kind == Buffer::Kind::Constant;
+  }
+  bool fills_its_slot(const Operand& operand) const {
+    return operand.is_dense() && element_count(operand.shape) == drafts_.buffers[operand.slot].count;
+  }
+
+  // A step whose program stores the core's result, as [rows, columns].
+  Location product(const Node& node, Core core) {
+    Location location = locate(node, {});
+    const Shape loops = {element_count(std::span(node.shape).first(node.shape.size() - 1)), node.shape.back()};
+    Draft step = loop_over(loops);
+    step.core = std::move(core);
+    add_module(step, node.module);
+    ProgramWriter writer(step.program);
+    const int sum = writer.add({.code = Instruction::Code::Accumulator, .type = compute_type(node.dtype)});
+    writer.store(location.buffer, dot(axes_of(loops), dense_strides(loops)),
+                 is_integer(node.dtype) ? writer.cast(sum, node.dtype) : sum);
+    finish(std::move(step));
+    return location;
+  }
+
+  Location matmul(const Node& node) {
+    const Operand b = operand(node.inputs[1], [&](const Operand& found) {
+      return is_constant(found) ? fills_its_slot(found) : is_matrix(found);
+    });
+    // Kernels on packed weights read their other operand along K.
+    const Operand a = operand(node.inputs[0], is_constant(b) ? has_contiguous_rows : is_matrix);
+    return product(node, MatMulCore{a, b, options_.tf32_matmul && node.dtype == DType::F32});
+  }
+
+  Location conv(const Node& node) {
+    const Operand x = operand(node.inputs[0], has_contiguous_rows);
+    const Operand weight = operand(node.inputs[1], [&](const Operand& found) { return fills_its_slot(found); });
+    return product(
+        node, ConvCore{x, weight, node.as<ConvAttr>(), node.shape, options_.tf32_conv && node.dtype == DType::F32});
+  }
+
+  void finish_core(const Node& node, Core core) {
+    Draft step{std::move(core)};
+    add_module(step, node.module);
+    finish(std::move(step));
+  }
+
+  Location attention(const Node& node) {
+    Location location = locate(node, {});
+    AttentionCore core{operand(node.inputs[0], has_contiguous_rows),
+                       operand(node.inputs[1], has_contiguous_rows),
+                       operand(node.inputs[2], has_contiguous_rows),
+                       whole(location.buffer, node.shape),
+                       std::nullopt,
+                       node.as<AttentionAttr>()};
+    if (node.inputs.size() > 3) core.mask = operand(node.inputs[3], [](const Operand&) { return true; });
+    finish_core(node, std::move(core));
+    return location;
+  }
+
+  // Scan and Sort work on dense rows, so their axis goes last in memory. Merging removes the copy where it can.
+  Location along_rows(const Node& node) {
+    const bool is_scan = node.prim == Prim::Scan;
+    const int axis = is_scan ? node.as<ScanAttr>().axis : node.as<SortAttr>().axis;
+    std::vector<int> order(node.shape.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
+    const Location rows = locate(graph_[node.inputs[0]], order);
+    copy(node.inputs[0], rows);
+    Location location = locate(node, order);
+    Shape others = node.shape;
+    others[axis] = 1;
+    const Shape shape = {element_count(others), node.shape[axis]};
+    const Operand x = whole(rows.buffer, shape), result = whole(location.buffer, shape);
+    finish_core(node, is_scan ? Core(ScanCore{x, result, node.as<ScanAttr>().op})
+                              : Core(SortCore{x, result, node.as<SortAttr>().descending}));
+    return location;
+  }
+
+  // Every new value is complete before any input changes, since one update may read another's input.
+  void write_updates() {
+    std::vector<Draft> writes;
+    for (const Update& update : graph_.updates) {
+      const GraphInput& input = graph_.inputs[update.input];
+      const Location staged = locate(graph_[input.node], input.order);
+      copy(update.node, staged);
+      const Buffer& buffer = drafts_.buffers[staged.buffer];
+      Draft& step = writes.emplace_back(loop_over({buffer.count}));
+      step.pinned = true;
+      ProgramWriter writer(step.program);
+      const Expr index = Expr::axis(0, buffer.count);
+      writer.store(locations_[input.node].buffer, index, writer.load(staged.buffer, buffer.dtype, index));
+    }
+    for (Draft& step : writes) finish(std::move(step));
+  }
+
+  const Graph& graph_;
+  const FuseOptions& options_;
+  std::vector<Location> locations_;
+  std::map<NodeId, Location> dense_copies_;
+  std::map<NodeId, NodeId> conv_inputs_;  // a stored node, and the view through which a convolution reads it
+  Drafts drafts_;
+};
+
+}  // namespace
+
+Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options) {
+  return Drafter(graph, options).run(storage);
+}
+
+}  // namespace cupola

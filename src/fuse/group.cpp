@@ -1,0 +1,83 @@
+#include "fuse/group.hpp"
+
+#include <algorithm>
+#include <limits>
+
+namespace cupola {
+namespace {
+
+template <class Pointer, class AnyCore>
+std::vector<Pointer> list_operands(AnyCore& core) {
+  if (auto* matmul = std::get_if<MatMulCore>(&core)) return {&matmul->a, &matmul->b};
+  if (auto* conv = std::get_if<ConvCore>(&core)) return {&conv->x, &conv->weight};
+  if (auto* scan = std::get_if<ScanCore>(&core)) return {&scan->x, &scan->result};
+  if (auto* sort = std::get_if<SortCore>(&core)) return {&sort->x, &sort->result};
+  auto* attention = std::get_if<AttentionCore>(&core);
+  if (attention == nullptr) return {};
+  if (attention->mask) return {&attention->q, &attention->k, &attention->v, &*attention->mask, &attention->result};
+  return {&attention->q, &attention->k, &attention->v, &attention->result};
+}
+
+}  // namespace
+
+std::vector<int> operands_of(const Instruction& instruction) {
+  std::vector<int> operands;
+  std::copy_if(instruction.args.begin(), instruction.args.end(), std::back_inserter(operands),
+               [](int arg) { return arg >= 0; });
+  for_each_atom(instruction.index, [&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::Value) operands.push_back(atom.id);
+  });
+  return operands;
+}
+
+std::vector<Placement> place(const Program& program) {
+  std::vector<Placement> placements;
+  placements.reserve(program.code.size());
+  for (const Instruction& instruction : program.code) {
+    Placement here;
+    for (const int operand : operands_of(instruction)) {
+      here.axes |= placements[operand].axes;
+      here.stage = std::max(here.stage, placements[operand].stage);
+    }
+    for_each_atom(instruction.index, [&](const Atom& atom) {
+      if (atom.kind == Atom::Kind::Axis) here.axes |= 1U << atom.id;
+    });
+    if (instruction.code == Instruction::Code::Accumulator) here.axes = 0b11;
+    // Every iteration counts, even where all of them combine one value into one element.
+    if (instruction.code == Instruction::Code::Combine) here.axes = (1U << program.rank()) - 1;
+    if (instruction.code == Instruction::Code::Reduce) here = {here.axes & ((1U << program.outer) - 1), here.stage + 1};
+    placements.push_back(here);
+  }
+  return placements;
+}
+
+Scalar identity_of(Op op, DType type) {
+  if (op == Op::Add || op == Op::Mul) return round_to(type, int64_t{op == Op::Mul});
+  const bool highest = op == Op::Min;
+  if (type == DType::Bool) return int64_t{highest};
+  if (is_float(type)) return (highest ? 1 : -1) * std::numeric_limits<double>::infinity();
+  return highest ? std::numeric_limits<int64_t>::max() : std::numeric_limits<int64_t>::min();
+}
+
+bool Operand::is_dense() const {
+  const std::vector<Expr> dense = dense_strides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] != 1 && strides[axis] != dense[axis]) return false;
+  }
+  return true;
+}
+
+std::vector<const Operand*> operands_of(const Core& core) { return list_operands<const Operand*>(core); }
+std::vector<Operand*> operands_of(Core& core) { return list_operands<Operand*>(core); }
+
+bool is_empty(const Group& group, Sizes sizes) {
+  const Program& program = group.program;
+  if (program.code.empty()) {
+    const auto operands = operands_of(group.core);
+    return operands.empty() || evaluate(element_count(operands.back()->shape), sizes) <= 0;
+  }
+  return std::any_of(program.loops.begin(), program.loops.begin() + program.outer,
+                     [&](const Expr& extent) { return evaluate(extent, sizes) <= 0; });
+}
+
+}  // namespace cupola

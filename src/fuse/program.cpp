@@ -1,0 +1,117 @@
+#include "fuse/program.hpp"
+
+#include <bit>
+
+namespace cupola {
+namespace {
+
+using Code = Instruction::Code;
+
+// By bits, so that NaN equals itself and the two zeros differ.
+uint64_t bits_of(Scalar value) {
+  return std::visit([](auto number) { return std::bit_cast<uint64_t>(number); }, value);
+}
+
+bool same(const Instruction& a, const Instruction& b) {
+  return a.code == b.code && a.type == b.type && a.args == b.args && a.op == b.op && a.narrow == b.narrow &&
+         a.slot == b.slot && bits_of(a.value) == bits_of(b.value) && a.index == b.index;
+}
+
+Instruction renumbered(Instruction instruction, const std::vector<int>& positions) {
+  for (int& arg : instruction.args) arg = arg < 0 ? arg : positions[arg];
+  if (depends_on(instruction.index, Atom::Kind::Value)) {
+    instruction.index = substitute(instruction.index, [&](const Atom& atom) {
+      return atom.kind == Atom::Kind::Value ? std::optional(Expr::value(positions[atom.id], atom.a)) : std::nullopt;
+    });
+  }
+  return instruction;
+}
+
+}  // namespace
+
+int ProgramWriter::add(const Instruction& instruction) {
+  std::vector<Instruction>& code = program_.code;
+  for (size_t i = 0; i < code.size() && instruction.code != Code::Combine; ++i) {
+    if (same(code[i], instruction)) return static_cast<int>(i);
+  }
+  code.push_back(instruction);
+  return static_cast<int>(code.size()) - 1;
+}
+
+int ProgramWriter::constant(DType type, Scalar value) {
+  return add({.code = Code::Constant, .type = type, .value = round_to(type, value)});
+}
+
+int ProgramWriter::index(const Expr& value) {
+  if (value.is_constant()) return constant(DType::I64, value.offset());
+  return add({.code = Code::Index, .type = DType::I64, .index = value});
+}
+
+int ProgramWriter::load(int slot, DType dtype, const Expr& index) {
+  return add({.code = Code::Load, .type = compute_type(dtype), .slot = slot, .index = index});
+}
+
+int ProgramWriter::apply(Op op, int a, int b, int c) {
+  const DType type = is_comparison(op) ? DType::Bool : (*this)[op == Op::Select ? b : a].type;
+  return add({.code = Code::Apply, .type = type, .args = {a, b, c}, .op = op});
+}
+
+int ProgramWriter::cast(int value, DType narrow) {
+  const Instruction& source = (*this)[value];
+  if (source.type == narrow || (source.code == Code::Cast && source.narrow == narrow)) return value;
+  return add({.code = Code::Cast, .type = compute_type(narrow), .args = {value, -1, -1}, .narrow = narrow});
+}
+
+int ProgramWriter::reduce(Op op, int value) {
+  return add({.code = Code::Reduce, .type = (*this)[value].type, .args = {value, -1, -1}, .op = op});
+}
+
+int ProgramWriter::store(int slot, const Expr& index, int value, int condition) {
+  return add(
+      {.code = Code::Store, .type = (*this)[value].type, .args = {value, condition, -1}, .slot = slot, .index = index});
+}
+
+int ProgramWriter::at_most(const Expr& low, const Expr& high) {
+  if (provably_less_equal(low, high)) return -1;
+  const int first = index(low);
+  return apply(Op::LessEqual, first, index(high));
+}
+
+int ProgramWriter::both(int a, int b) {
+  if (a < 0 || b < 0) return std::max(a, b);
+  return apply(Op::And, a, b);
+}
+
+void ProgramWriter::append(const std::vector<Instruction>& code, const Replace& replace) {
+  std::vector<int> positions;
+  positions.reserve(code.size());
+  for (const Instruction& original : code) {
+    const Instruction instruction = renumbered(original, positions);
+    const std::optional<int> replacement = replace ? replace(instruction) : std::nullopt;
+    positions.push_back(replacement ? *replacement : add(instruction));
+  }
+}
+
+void remove_dead_code(Program& program) {
+  const std::vector<Instruction> code = std::move(program.code);
+  std::vector<bool> live(code.size());
+  for (size_t i = code.size(); i-- > 0;) {
+    if (!live[i] && !code[i].writes() && code[i].code != Code::Check) continue;
+    live[i] = true;
+    for (const int operand : operands_of(code[i])) live[operand] = true;
+  }
+  program.code.clear();
+  std::vector<int> positions;
+  for (size_t i = 0; i < code.size(); ++i) {
+    positions.push_back(static_cast<int>(program.code.size()));
+    if (live[i]) program.code.push_back(renumbered(code[i], positions));
+  }
+}
+
+void change_axes(Program& program, Shape loops, int outer, std::span<const Expr> axes) {
+  for (Instruction& instruction : program.code) instruction.index = substitute_axes(instruction.index, axes);
+  program.loops = std::move(loops);
+  program.outer = outer;
+}
+
+}  // namespace cupola

@@ -1,0 +1,50 @@
+// Writing and rewriting scalar programs.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "fuse/group.hpp"
+
+namespace cupola {
+
+// Appends to a program, reusing an equal instruction where there is one. Each call returns the result's position.
+class ProgramWriter {
+ public:
+  explicit ProgramWriter(Program& program) : program_(program) {}
+
+  int add(const Instruction& instruction);
+  int constant(DType type, Scalar value);
+  int index(const Expr& value);
+  int load(int slot, DType dtype, const Expr& index);
+  int apply(Op op, int a, int b = -1, int c = -1);
+  int cast(int value, DType narrow);
+  int reduce(Op op, int value);
+  int store(int slot, const Expr& index, int value, int condition = -1);
+  // Whether low <= high; -1 where that always holds.
+  int at_most(const Expr& low, const Expr& high);
+  // Both conditions, either of which may be -1 for true.
+  int both(int a, int b);
+
+  // Appends another program's code over the same axes. `replace` sees each instruction, already renumbered, and may
+  // give the result to use in its place (-1 drops an instruction that nothing uses).
+  using Replace = std::function<std::optional<int>(const Instruction&)>;
+  void append(const std::vector<Instruction>& code, const Replace& replace = {});
+
+  const Instruction& operator[](int position) const { return program_.code[position]; }
+
+ private:
+  Program& program_;
+};
+
+void remove_dead_code(Program& program);
+// Moves a program to another nest. `axes` gives each old axis in terms of the new ones.
+void change_axes(Program& program, Shape loops, int outer, std::span<const Expr> axes);
+
+// The program's axes from outermost to innermost in the memory that it moves most of.
+std::vector<int> memory_order(const Program& program);
+// Splits loops that indices divide, orders them by memory, and joins those that are contiguous everywhere.
+void normalise_loops(Program& program);
+
+}  // namespace cupola

@@ -1,0 +1,106 @@
+#include "fuse/schedule.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "fuse/program.hpp"
+#include "fuse/stages.hpp"
+
+namespace cupola {
+namespace {
+
+using Code = Instruction::Code;
+
+bool writes_its_result(const Draft& step) { return step.has_core() && step.program.code.empty(); }
+
+// Replaces each load of what the step itself stores by the stored value, and drops stores that no other step reads.
+void forward_stores(Draft& step, const std::vector<Buffer>& buffers, const std::vector<int>& other_readers) {
+  const std::vector<Instruction> code = std::move(step.program.code);
+  step.program.code.clear();
+  ProgramWriter writer(step.program);
+  std::map<int, int> stored;
+  writer.append(code, [&](const Instruction& instruction) -> std::optional<int> {
+    if (instruction.code == Code::Load && stored.contains(instruction.slot)) return stored[instruction.slot];
+    if (instruction.code != Code::Store) return std::nullopt;
+    const Buffer& buffer = buffers[instruction.slot];
+    const int value = stored[instruction.slot] = instruction.args[0];
+    if (buffer.kind == Buffer::Kind::Temporary && other_readers[instruction.slot] == 0) return -1;
+    // Readers here must see the rounded value that readers elsewhere see, or x == max(x) could hold nowhere.
+    if (is_float(buffer.dtype)) stored[instruction.slot] = writer.cast(value, buffer.dtype);
+    const Instruction& source = writer[value];
+    const bool store_does_the_cast =
+        source.code == Code::Cast && source.narrow == buffer.dtype && writer[source.args[0]].type == source.type;
+    return writer.store(instruction.slot, instruction.index, store_does_the_cast ? source.args[0] : value,
+                        instruction.args[1]);
+  });
+  remove_dead_code(step.program);
+  if (!step.has_core()) normalise_loops(step.program);
+}
+
+// Numbers the step's buffers in order of use. A core's weights get a slot to themselves, which a kernel may pack.
+Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
+  const std::vector<int> written = buffers_written(draft);
+  Step step{{std::move(draft.core), std::move(draft.program), {}}, {}, std::move(draft.modules)};
+  std::ptrdiff_t private_slots = 0;
+  const auto renumber = [&](int& slot) {
+    const auto first = step.buffers.begin() + (buffers[slot].kind == Buffer::Kind::Constant ? private_slots : 0);
+    const auto known = std::find(first, step.buffers.end(), slot) - step.buffers.begin();
+    if (known == std::ssize(step.buffers)) {
+      const Buffer& buffer = buffers[slot];
+      step.buffers.push_back(slot);
+      step.group.slots.push_back({buffer.dtype, buffer.count, buffer.kind == Buffer::Kind::Constant,
+                                  buffer.kind == Buffer::Kind::Input || buffer.kind == Buffer::Kind::Output,
+                                  std::find(written.begin(), written.end(), slot) != written.end()});
+    }
+    slot = static_cast<int>(known);
+  };
+  for (Operand* operand : operands_of(step.group.core)) {
+    renumber(operand->slot);
+    private_slots = std::ssize(step.buffers);
+  }
+  for (Instruction& instruction : step.group.program.code) {
+    if (instruction.slot >= 0) renumber(instruction.slot);
+  }
+  return step;
+}
+
+}  // namespace
+
+std::vector<int> buffers_read(const Draft& step) {
+  std::vector<int> buffers;
+  for (const Operand* operand : operands_of(step.core)) buffers.push_back(operand->slot);
+  if (writes_its_result(step)) buffers.pop_back();
+  for (const Instruction& instruction : step.program.code) {
+    if (instruction.code == Code::Load) buffers.push_back(instruction.slot);
+  }
+  return buffers;
+}
+
+std::vector<int> buffers_written(const Draft& step) {
+  if (writes_its_result(step)) return {operands_of(step.core).back()->slot};
+  std::vector<int> buffers;
+  for (const Instruction& instruction : step.program.code) {
+    if (instruction.writes()) buffers.push_back(instruction.slot);
+  }
+  return buffers;
+}
+
+Schedule fuse(const Graph& graph, const FuseOptions& options) {
+  Drafts drafts = draft_steps(graph, choose_storage(graph), options);
+  merge_steps(drafts);
+  // Backwards, so that a step whose results nothing reads takes its own producers with it.
+  std::vector<int> later_readers(drafts.buffers.size());
+  std::vector<Step> steps;
+  for (auto step = drafts.steps.rbegin(); step != drafts.steps.rend(); ++step) {
+    if (!writes_its_result(*step)) {
+      forward_stores(*step, drafts.buffers, later_readers);
+      if (step->program.code.empty()) continue;
+    }
+    for (const int buffer : buffers_read(*step)) ++later_readers[buffer];
+    steps.push_back(to_step(std::move(*step), drafts.buffers));
+  }
+  std::reverse(steps.begin(), steps.end());
+  return {std::move(drafts.buffers), std::move(steps)};
+}
+
+}  // namespace cupola

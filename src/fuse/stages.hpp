@@ -1,0 +1,36 @@
+// The stages of fusion. Until the last, a step's slots are the schedule's buffers themselves.
+#pragma once
+
+#include <vector>
+
+#include "fuse/schedule.hpp"
+
+namespace cupola {
+
+struct Draft {
+  Core core;
+  Program program;
+  std::vector<std::string> modules;
+  bool pinned = false;  // it overwrites what an earlier step wrote or read, so it neither moves nor merges
+
+  bool has_core() const { return !std::holds_alternative<std::monostate>(core); }
+};
+
+struct Drafts {
+  std::vector<Buffer> buffers;
+  std::vector<Draft> steps;
+};
+
+enum class Storage : uint8_t { Dead, Inline, Stored };
+
+// Stores whatever would otherwise be computed twice. Merging then takes back the stores that prove needless.
+std::vector<Storage> choose_storage(const Graph& graph);
+// A step for each stored value, in a layout that follows its operands'.
+Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options);
+// Joins a step with its producer wherever each iteration reads only what the same iteration wrote.
+void merge_steps(Drafts& drafts);
+
+std::vector<int> buffers_read(const Draft& step);
+std::vector<int> buffers_written(const Draft& step);
+
+}  // namespace cupola

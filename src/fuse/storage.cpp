@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "fuse/stages.hpp"
+
+namespace cupola {
+namespace {
+
+// Bounds the size of one inlined expression, and with it the depth of recursion.
+constexpr int kMostInlinedNodes = 96;
+constexpr size_t kMostInlinedParts = 4;
+
+bool has_core(const Node& node) { return node.prim >= Prim::Scan; }
+
+// Costs nothing to repeat, so its readers count as readers of its source.
+bool is_transparent(const Graph& graph, const Node& node) {
+  return node.prim == Prim::View ||
+         (node.prim == Prim::Cast && size_of(node.dtype) > size_of(graph[node.inputs[0]].dtype));
+}
+
+struct Demand {
+  int reads = 0;          // of each element; 2 stands for any more
+  bool by_core = false;   // a core reads it from memory
+  bool by_other = false;  // something but a pointwise operation reads it
+};
+
+std::vector<Demand> find_demand(const Graph& graph) {
+  std::vector<Demand> demand(graph.nodes.size());
+  const auto read = [&](NodeId id, Demand more) {
+    demand[id] = {std::min(demand[id].reads + more.reads, 2), demand[id].by_core || more.by_core,
+                  demand[id].by_other || more.by_other};
+  };
+  for (const GraphOutput& output : graph.outputs) read(output.node, {1, false, true});
+  for (const Update& update : graph.updates) read(update.node, {1, false, true});
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    for (size_t i = 0; i < node.inputs.size() && demand[id].reads > 0; ++i) {
+      const NodeId input = node.inputs[i];
+      Demand more{1, has_core(node), node.prim != Prim::Pointwise};
+      if (node.prim == Prim::Pointwise && i > 0 && input == node.inputs[i - 1]) continue;
+      if (is_transparent(graph, node) && (node.prim == Prim::View || !demand[id].by_core)) more = demand[id];
+      const bool repeats = !provably_less_equal(element_count(node.shape), element_count(graph[input].shape));
+      if (repeats && (node.prim == Prim::View || (node.prim == Prim::Gather && i == 0))) more.reads = 2;
+      read(input, more);
+    }
+  }
+  return demand;
+}
+
+}  // namespace
+
+std::vector<Storage> choose_storage(const Graph& graph) {
+  const std::vector<Demand> demand = find_demand(graph);
+  std::vector<Storage> storage(graph.nodes.size(), Storage::Dead);
+  std::vector<int> inlined_nodes(graph.nodes.size());
+  std::vector<bool> reads_memory(graph.nodes.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (demand[id].reads == 0) continue;
+    int nodes = 1;
+    bool loads = false;
+    for (const NodeId input : node.inputs) {
+      nodes += inlined_nodes[input];
+      loads = loads || reads_memory[input];
+    }
+    bool stored = true;
+    switch (node.prim) {
+      case Prim::View: stored = false; break;
+      case Prim::Concat:
+        // Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
+        if (demand[id].by_other || node.inputs.size() > kMostInlinedParts) break;
+        [[fallthrough]];
+      case Prim::Fill:
+      case Prim::Index:
+      case Prim::Pointwise:
+      case Prim::Cast:
+      case Prim::Gather:
+        stored = demand[id].by_core || nodes > kMostInlinedNodes ||
+                 (demand[id].reads > 1 && loads && !is_transparent(graph, node));
+        break;
+      default: break;
+    }
+    storage[id] = stored ? Storage::Stored : Storage::Inline;
+    inlined_nodes[id] = stored ? 0 : nodes;
+    reads_memory[id] = stored || loads;
+  }
+  return storage;
+}
+
+}  // namespace cupola

@@ -1,0 +1,1 @@
+cupola_test(fuse cupola_fuse)

@@ -1,0 +1,1 @@
+cupola_test(ir cupola_ir)
