@@ -1,0 +1,1 @@
+cupola_component(passes cupola_ir cupola_platform)

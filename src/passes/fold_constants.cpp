@@ -1,0 +1,126 @@
+#include <algorithm>
+#include <map>
+
+#include "ir/error.hpp"
+#include "passes/passes.hpp"
+#include "passes/rewriter.hpp"
+
+namespace cupola {
+namespace {
+
+// A folded value may have this many elements, or a few times those of the constants that it is made from.
+constexpr int64_t kSmallCount = int64_t{1} << 20;
+constexpr int64_t kMostGrowth = 8;
+
+struct Fact {
+  bool known = false;   // it can be evaluated now
+  int64_t sources = 0;  // about how many elements of constants it is made from
+  std::string weight;   // the name of one of them
+  bool fits = false;    // it is known, and small enough to keep
+};
+
+std::vector<Fact> gather_facts(const Graph& graph) {
+  std::vector<Fact> facts(graph.nodes.size());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const NodeRef node(graph, id);
+    Fact& fact = facts[id];
+    fact.known = !node.is(Prim::Input) &&
+                 std::ranges::all_of(node->inputs, [&](NodeId input) { return facts[input].known; }) &&
+                 is_static(graph[id]);
+    if (!fact.known) continue;
+    if (const ConstantAttr* constant = node.constant()) {
+      fact.sources = constant->tensor.count();
+      fact.weight = constant->name;
+    }
+    for (const NodeId input : node->inputs) {
+      const int64_t sources = facts[input].sources;
+      fact.sources = node.is(Prim::Concat) ? fact.sources + sources : std::max(fact.sources, sources);
+      if (fact.weight.empty()) fact.weight = facts[input].weight;
+    }
+    fact.fits = element_count(node->shape).constant() <= std::max(kSmallCount, kMostGrowth * fact.sources);
+  }
+  return facts;
+}
+
+// What a value's users need of it, weakest first.
+enum class Need : uint8_t { Nothing, Elements, Memory, Dense };
+
+Need need_of_operand(NodeRef user, int position, Need of_user) {
+  switch (user->prim) {
+    case Prim::MatMul:
+    case Prim::Conv: return position == 1 ? Need::Dense : Need::Memory;
+    case Prim::Attention:
+    case Prim::Scan:
+    case Prim::Sort: return Need::Memory;
+    case Prim::View: return std::min(of_user, Need::Memory);
+    default: return Need::Elements;
+  }
+}
+
+bool is_broadcast(NodeRef x) {
+  for (int axis = 0; x.is(Prim::View) && axis < x->rank(); ++axis) {
+    if (x->shape[axis] != 1 && !depends_on_axis(x->as<IndexMap>(), axis)) return true;
+  }
+  return false;
+}
+
+// The nodes to turn into constants: the last known ones on the way to each result.
+std::vector<bool> find_frontier(const Graph& graph, const std::vector<Fact>& facts) {
+  const std::vector<bool> from_indices = index_arithmetic(graph);
+  std::vector<Need> needs(graph.nodes.size(), Need::Nothing);
+  for (const GraphOutput& output : graph.outputs) needs[output.node] = Need::Elements;
+  for (const Update& update : graph.updates) needs[update.node] = Need::Elements;
+
+  std::vector<bool> frontier(graph.nodes.size());
+  for (NodeId id = graph.size() - 1; id >= 0; --id) {
+    const NodeRef node(graph, id);
+    const Need need = needs[id];
+    if (need == Need::Nothing || node.is(Prim::Constant)) continue;
+    if (node.is(Prim::View)) {
+      frontier[id] = facts[id].fits && need == Need::Dense && !is_broadcast(node);
+    } else if (node.is(Prim::Fill)) {
+      frontier[id] = facts[id].fits && need == Need::Dense;
+    } else {
+      frontier[id] = facts[id].fits && (!from_indices[id] || need >= Need::Memory);
+    }
+    for (int position = 0; !frontier[id] && position < std::ssize(node->inputs); ++position) {
+      Need& of_operand = needs[node->inputs[position]];
+      of_operand = std::max(of_operand, need_of_operand(node, position, need));
+    }
+  }
+  return frontier;
+}
+
+std::map<NodeId, Tensor> evaluate_frontier(const Graph& graph, const std::vector<bool>& frontier,
+                                           const Evaluator& evaluator) {
+  std::map<NodeId, Tensor> values;
+  std::vector<GraphOutput> wanted;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (!frontier[id]) continue;
+    const NodeRef node(graph, id);
+    if (const ConstantAttr* whole = node.source().constant(); whole && node.is_reshape()) {
+      values[id] = {node->dtype, evaluate(node->shape, {}), whole->tensor.data};
+    } else {
+      wanted.push_back({std::to_string(id), id});
+    }
+  }
+  if (wanted.empty()) return values;
+
+  std::vector<Tensor> results = evaluator(without_dead_nodes({.nodes = graph.nodes, .outputs = wanted}));
+  if (results.size() != wanted.size()) fail(ErrorKind::Internal, "the evaluator gave the wrong number of results");
+  for (size_t i = 0; i < wanted.size(); ++i) values[wanted[i].node] = std::move(results[i]);
+  return values;
+}
+
+}  // namespace
+
+Graph fold_constants(const Graph& graph, const Evaluator& evaluator) {
+  const std::vector<Fact> facts = gather_facts(graph);
+  const std::map<NodeId, Tensor> values = evaluate_frontier(graph, find_frontier(graph, facts), evaluator);
+  return Rewriter::run(graph, [&](Rewriter& rewriter, NodeRef old) {
+    const auto value = values.find(old.id());
+    return value == values.end() ? Value{} : rewriter.builder().constant(value->second, facts[old.id()].weight);
+  });
+}
+
+}  // namespace cupola

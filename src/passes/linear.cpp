@@ -1,0 +1,27 @@
+#include "passes/linear.hpp"
+
+namespace cupola {
+
+bool has_constant_weight(NodeRef x) {
+  const bool is_linear = x.is(Prim::Conv) || (x.is(Prim::MatMul) && x->shape[0] == 1);
+  const ConstantAttr* weight = is_linear ? x.input(1).constant() : nullptr;
+  return weight && weight->tensor.count() > 0 && is_float(x->dtype) && x->dtype != DType::F8E4M3;
+}
+
+Value conv_as_matmul(Value x, const Target& target) {
+  // Matrix units may use TF32 for F32, and convolutions and matmuls each have their own permission for that.
+  if (x.node().prim != Prim::Conv || (x.dtype() == DType::F32 && target.depth_alignment_bytes > 0)) return {};
+  const ConvAttr attr = x.node().as<ConvAttr>();
+  const Value image = operand(x, 0), weight = operand(x, 1);
+  for (size_t axis = 0; axis < attr.stride.size(); ++axis) {
+    const bool padded = attr.pad_before[axis] != 0 || attr.pad_after[axis] != 0;
+    if (padded || attr.stride[axis] != 1 || weight.size(static_cast<int>(axis) + 1) != 1) return {};
+  }
+  if (attr.groups != 1) return {};
+  const Shape shape = x.shape();
+  const Expr rows = element_count(std::span(shape).first(shape.size() - 1)), depth = image.size(-1);
+  const Value a = reshape(image, {1, rows, depth});
+  return reshape(matmul(a, reshape(weight, {1, shape.back(), depth})), shape);
+}
+
+}  // namespace cupola

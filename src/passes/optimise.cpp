@@ -1,0 +1,28 @@
+#include "passes/optimise.hpp"
+
+#include "passes/passes.hpp"
+
+namespace cupola {
+
+Graph optimise(const Graph& original, const Target& target, const Evaluator& evaluator) {
+  const auto fold = [&](const Graph& graph) { return simplify(fold_constants(hoist_broadcasts(graph), evaluator)); };
+
+  // Later passes look for patterns, which need constants to be constants and equal nodes to be one.
+  Graph graph = fold(simplify(original));
+
+  // Attention comes before scales are folded, so that it takes its own scale and the weights need not change.
+  graph = fold(simplify(recognise_attention(graph)));
+  graph = simplify_attention(graph);
+
+  // Folding leaves each matmul with at most one bias, which merging can then join.
+  graph = fold(normalise_matmuls(graph, target));
+  graph = fold(fold_scales(graph));
+  graph = simplify(merge_matmuls(graph));
+
+  // Nothing may simplify after this: it arranges for certain tensors to be stored.
+  graph = fold_constants(align_depth(graph, target), evaluator);
+  verify(graph);
+  return graph;
+}
+
+}  // namespace cupola

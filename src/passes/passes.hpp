@@ -1,0 +1,35 @@
+// The passes, one to a file. Each keeps the graph's results; optimise.cpp gives their order.
+#pragma once
+
+#include "passes/optimise.hpp"
+
+namespace cupola {
+
+// Removes dead code, repeated nodes and exact identities, and turns known indices into index arithmetic.
+Graph simplify(const Graph& graph);
+
+// Where constants or attention masks are computed on broadcast operands, computes once and broadcasts the result.
+Graph hoist_broadcasts(const Graph& graph);
+
+// Evaluates what depends on no input and no symbol. Views stay views, but weight operands become dense constants.
+Graph fold_constants(const Graph& graph, const Evaluator& evaluator);
+
+// Replaces matmul, scale, mask, softmax and matmul by Attention.
+Graph recognise_attention(const Graph& graph);
+
+// Drops masks that hide nothing, and turns causal masks, scales and repeated heads into attributes and shapes.
+Graph simplify_attention(const Graph& graph);
+
+// Makes matmuls of 1x1 convolutions and of batches that share a weight, and has them read their rows in order.
+Graph normalise_matmuls(const Graph& graph, const Target& target);
+
+// Folds constant scales and shifts of each column of a MatMul or Conv into its weights and one bias.
+Graph fold_scales(const Graph& graph);
+
+// Makes one matmul of those that multiply the same input by constant weights.
+Graph merge_matmuls(const Graph& graph);
+
+// Rearranges and pads convolutions and matmuls whose depth is too narrow or ragged for the target's matrix units.
+Graph align_depth(const Graph& graph, const Target& target);
+
+}  // namespace cupola

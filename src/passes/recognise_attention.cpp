@@ -1,0 +1,196 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "passes/masks.hpp"
+#include "passes/passes.hpp"
+#include "passes/rewriter.hpp"
+
+namespace cupola {
+namespace {
+
+// Wider heads gain nothing over two matmuls.
+constexpr int64_t kMostHeadSize = 256;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+constexpr double kLowestHalf = -65504;
+
+struct Pattern {
+  NodeRef scores;  // the first matmul
+  Shape shape;     // of the softmax
+  double scale = 1;
+  std::optional<NodeRef> mask;  // a float is added to the scores; a Bool selects between them and `hidden_score`
+  bool true_hides = false;
+  double hidden_score = 0;
+};
+
+// Walks back from the second matmul. Nothing outside the pattern may use a node in it.
+class Matcher {
+ public:
+  explicit Matcher(const Graph& graph) : uses_(graph.use_counts()) {}
+
+  std::optional<Pattern> match(NodeRef product) const {
+    const NodeRef weights = skip_conversions(product.input(0));
+    const std::optional<NodeRef> logits = uses_[weights.id()] == 1 ? softmax_operand(weights) : std::nullopt;
+    if (!logits) return std::nullopt;
+
+    Pattern pattern{*logits, weights->shape};
+    // The maximum and the subtraction both use the logits.
+    for (int users = 2; uses_[pattern.scores.id()] == users; users = 1) {
+      if (pattern.scores.is(Prim::MatMul)) return fits(pattern.scores, product) ? std::optional(pattern) : std::nullopt;
+      if (!step_back(pattern)) break;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static bool is_conversion(NodeRef x) {
+    if (x.is(Prim::Cast)) {
+      return is_float(x.input(0)->dtype) && is_float(x->dtype) && x->dtype != DType::F8E4M3;
+    }
+    return x.is(Prim::View) && x->rank() >= 2 && x.input(0)->rank() >= 2 && x.is_reshape() &&
+           std::ranges::equal(std::span(x->shape).last(2), std::span(x.input(0)->shape).last(2));
+  }
+
+  NodeRef skip_conversions(NodeRef x) const {
+    while (uses_[x.id()] == 1 && is_conversion(x)) x = x.input(0);
+    return x;
+  }
+
+  // `spread` is `of` reduced along its last axis, and broadcast back.
+  bool is_row_reduction(NodeRef spread, Op op, NodeRef of) const {
+    const NodeRef reduced = spread.source();
+    return reduced.is(Prim::Reduce) && reduced.input(0).id() == of.id() && reduced->as<ReduceAttr>().op == op &&
+           reduced->as<ReduceAttr>().axes == std::vector{of->rank() - 1} && spread.index() == axes_of(reduced->shape) &&
+           uses_[spread.id()] == 1 && uses_[reduced.id()] == 1;
+  }
+
+  // x, where `weights` is exp(x - max x) / sum exp(x - max x).
+  std::optional<NodeRef> softmax_operand(NodeRef weights) const {
+    if (!weights.is(Op::Div)) return std::nullopt;
+    const NodeRef exp = weights.input(0);
+    if (!exp.is(Op::Exp) || uses_[exp.id()] != 2 || !is_row_reduction(weights.input(1), Op::Add, exp))
+      return std::nullopt;
+    const NodeRef shifted = exp.input(0);
+    if (!shifted.is(Op::Sub) || uses_[shifted.id()] != 1) return std::nullopt;
+    return is_row_reduction(shifted.input(1), Op::Max, shifted.input(0)) ? std::optional(shifted.input(0))
+                                                                         : std::nullopt;
+  }
+
+  bool leads_to_matmul(NodeRef x) const {
+    for (x = skip_conversions(x); as_scaled(x);) x = skip_conversions(as_scaled(x)->value);
+    return x.is(Prim::MatMul);
+  }
+
+  bool step_back(Pattern& pattern) const {
+    const NodeRef x = pattern.scores;
+    if (is_conversion(x)) {
+      pattern.scores = x.input(0);
+      return true;
+    }
+    if (const std::optional<Scaled> scaled = as_scaled(x)) {
+      pattern.scale *= scaled->factor;
+      pattern.scores = scaled->value;
+      return true;
+    }
+    // There is one mask, and nothing scales it.
+    if (pattern.mask || pattern.scale != 1) return false;
+    if (x.is(Op::Add)) {
+      const int side = leads_to_matmul(x.input(0)) ? 0 : 1;
+      pattern.scores = x.input(side);
+      pattern.mask = x.input(1 - side);
+      return true;
+    }
+    if (!x.is(Op::Select)) return false;
+    pattern.true_hides = x.input(1).is(Prim::Fill);
+    pattern.hidden_score = x.input(pattern.true_hides ? 1 : 2).fill_value().value_or(0);
+    pattern.hidden_score = as_double(round_to(x->dtype, pattern.hidden_score));
+    pattern.scores = x.input(pattern.true_hides ? 2 : 1);
+    pattern.mask = x.input(0);
+    return pattern.hidden_score <= kHidingScore;
+  }
+
+  static bool fits(NodeRef scores, NodeRef product) {
+    const auto is_head_size = [](const Expr& size) {
+      return size.is_constant() && size.constant() > 0 && size.constant() <= kMostHeadSize;
+    };
+    return (is_half(scores->dtype) || scores->dtype == DType::F32) && product->dtype == scores->dtype &&
+           scores->shape == product.input(0)->shape && scores->shape[2] != 0 &&
+           is_head_size(scores.input(0)->shape[2]) && is_head_size(product->shape[2]);
+  }
+
+  std::vector<int> uses_;
+};
+
+// Any split of the matmuls' batch into batches and heads is right. The model's own lets q, k and v be read in place.
+Expr count_heads(const Pattern& pattern) {
+  const NodeRef q = pattern.scores.input(0);
+  std::vector<Expr> guesses = divisors_of_axis(q.index(), 0);
+  if (pattern.shape.size() > 3) guesses.insert(guesses.begin(), pattern.shape[pattern.shape.size() - 3]);
+  if (!q.is_reshape()) guesses.push_back(q->shape[0]);
+  for (const Expr& heads : guesses) {
+    if (heads.is_constant() && exact_div(q->shape[0], heads)) return heads;
+  }
+  return 1;
+}
+
+// The mask's reduction along the keys, made once for each of its distinct rows.
+Value reduce_keys(Op op, Value mask) {
+  const IndexMap index = NodeRef(mask).index();
+  Shape distinct = mask.shape();
+  for (int axis = 0; axis < 3; ++axis) {
+    if (distinct[axis].range().min > 0 && !depends_on_axis(index, axis)) distinct[axis] = 1;
+  }
+  return reduce(op, view(mask, distinct, axes_of(distinct)), {3});
+}
+
+Value replace_queries(Value q, Value rows, double value) {
+  return select(permute(rows, {0, 2, 1, 3}), fill_like(q, value), q);
+}
+
+// Attention gives zeros for a row that is all hidden. A softmax gives NaN if its scores are -inf, and equal weights if
+// they are all one finite number. A query of NaNs, or of zeros, that sees every key gives the same.
+void keep_hidden_rows(const Pattern& pattern, Value& q, Value& mask) {
+  const Value best = reduce_keys(Op::Max, mask);
+  if (mask.dtype() == DType::Bool) {
+    const Value hidden = apply(Op::Not, {best});
+    q = replace_queries(q, hidden, std::isinf(pattern.hidden_score) ? kNaN : 0);
+    mask = apply(Op::Or, {mask, hidden});
+    return;
+  }
+  const auto best_is = [&](double value) { return apply(Op::Equal, {best, fill_like(best, value)}); };
+  mask = select(best_is(-kInfinity), fill_like(mask, kNaN), mask);
+  // Adding the lowest F16 swallows a score in F16, but not in the F32 that Attention computes in.
+  if (mask.dtype() == DType::F16) q = replace_queries(q, best_is(kLowestHalf), 0);
+}
+
+Value build_attention(Rewriter& rewriter, const Pattern& pattern, NodeRef product) {
+  const Expr heads = count_heads(pattern), batches = *exact_div(product->shape[0], heads);
+  const auto split = [&](NodeRef old) {
+    const Value x = rewriter[old];
+    return reshape(x, {batches, heads, x.size(-2), x.size(-1)});
+  };
+  Value q = permute(split(pattern.scores.input(0)), {0, 2, 1, 3});
+  const Value k = permute(split(pattern.scores.input(1)), {0, 2, 1, 3});
+  const Value v = permute(split(product.input(1)), {0, 3, 1, 2});
+  Value mask;
+  if (pattern.mask) {
+    mask = split(*pattern.mask);
+    if (mask.dtype() != DType::Bool && mask.dtype() != q.dtype()) return {};
+    if (pattern.true_hides) mask = apply(Op::Not, {mask});
+    if (classify_mask(mask) == MaskKind::Unknown) keep_hidden_rows(pattern, q, mask);
+  }
+  return reshape(permute(attention(q, k, v, mask, {pattern.scale}), {0, 2, 1, 3}), product->shape);
+}
+
+}  // namespace
+
+Graph recognise_attention(const Graph& graph) {
+  const Matcher matcher(graph);
+  return Rewriter::run(graph, [&](Rewriter& rewriter, NodeRef old) {
+    const std::optional<Pattern> pattern = old.is(Prim::MatMul) ? matcher.match(old) : std::nullopt;
+    return pattern ? build_attention(rewriter, *pattern, old) : Value{};
+  });
+}
+
+}  // namespace cupola
