@@ -1,0 +1,1 @@
+cupola_test(plan cupola_plan)
