@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
 project(Cupola VERSION 0.1.0 LANGUAGES C CXX)
 
-option(CUPOLA_BUILD_TESTS "Build the C++ tests" OFF)
+option(CUPOLA_BUILD_CLI "Build the cupola command" ON)
+option(CUPOLA_BUILD_PYTHON "Build the Python binding" OFF)
+option(CUPOLA_BUILD_TESTS "Build the C++ tests and examples" OFF)
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_STANDARD 20)
@@ -15,10 +17,15 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(GNUInstallDirs)
 include(CupolaDependencies)
 include(CupolaComponent)
 
 add_subdirectory(src)
+
+if(CUPOLA_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(CUPOLA_BUILD_TESTS)
   enable_testing()

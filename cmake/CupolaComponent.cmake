@@ -15,13 +15,26 @@ function(cupola_component name)
   cupola_enable_warnings(cupola_${name})
 endfunction()
 
+# Puts a program in bin/ and a library in lib/, as they are when installed. Each finds libcupola relative to itself,
+# so both trees can be moved.
+function(cupola_place_binary target)
+  file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+  set_target_properties(${target} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin"
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+    ARCHIVE_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+    BUILD_RPATH_USE_ORIGIN ON
+    INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
+endfunction()
+
 # Makes the test program <name>_test from the current folder's sources. The other arguments are what it links.
 function(cupola_test name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
   add_executable(${name}_test ${sources})
   target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
-  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests"
+                                                BUILD_RPATH_USE_ORIGIN ON)
   cupola_enable_warnings(${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()

@@ -24,6 +24,7 @@ struct PlanOptions {
   Tuning tuning = Tuning::Whole;
   bool read_cache = true;  // of tuning results, on disk
   bool write_cache = true;
+  size_t workspace_limit = 0;  // a kernel that needs more at the hints wins only where no other works; 0 is no limit
   // May be called from any thread, but by one at a time. An exception from it stops the build.
   std::function<void(std::string_view phase, int done, int total)> progress;
 };

@@ -132,6 +132,7 @@ class Tuner {
   std::string cache_key(const Contest& contest) const {
     std::string key =
         fmt::format("{}\n{}\n{}\n", backend_.fingerprint(), static_cast<int>(options_.tuning), contest.text);
+    if (options_.workspace_limit > 0) key += fmt::format("workspace {}\n", options_.workspace_limit);
     for (const int64_t hint : hints_) key += fmt::format("{} ", hint);
     for (const Candidate& candidate : contest.candidates) key += "\n" + candidate.tactic.name;
     return key;
@@ -156,12 +157,21 @@ class Tuner {
            can_be_checked(*contest.group, hints_);
   }
 
-  static bool build_one(const Contest& contest, Candidate& candidate) {
+  bool build_one(const Contest& contest, Candidate& candidate) const {
     if (!candidate.failure.empty()) return false;
     const Stopwatch stopwatch;
     try {
       candidate.kernel = candidate.tactic.build();
       if (!candidate.kernel) candidate.failure = "does not apply";
+      const size_t limit = options_.workspace_limit;
+      if (candidate.kernel && limit > 0 && candidate.kernel->workspace_bytes(hints_) > limit) {
+        // The first tactic must stay, since it checks the others.
+        candidate.tactic.reference_only = true;
+        if (&candidate != contest.candidates.data()) {
+          candidate.kernel = nullptr;
+          candidate.failure = "needs too much workspace";
+        }
+      }
     } catch (const std::exception& error) {
       contest.drop(candidate, error);
     }
@@ -169,7 +179,7 @@ class Tuner {
     return candidate.kernel != nullptr;
   }
 
-  static void build_likeliest(Contest& contest) {
+  void build_likeliest(Contest& contest) const {
     for (const bool reference_only : {false, true}) {
       for (int id = 0; id < std::ssize(contest.candidates); ++id) {
         Candidate& candidate = contest.candidates[id];

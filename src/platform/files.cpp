@@ -11,6 +11,7 @@
 #ifndef _WIN32
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 #endif
 
@@ -43,14 +44,16 @@ class SystemFile {
     GetFileSizeEx(handle_, &size);
     return static_cast<size_t>(size.QuadPart);
   }
-  std::shared_ptr<std::byte> map(size_t size) const {
+  // Nobody else can write to it while it is open.
+  static int64_t modified() { return 0; }
+  void* map(size_t size) const {
     HANDLE mapping = CreateFileMappingW(handle_, nullptr, PAGE_READONLY, 0, 0, nullptr);
     if (mapping == nullptr) return nullptr;
     void* view = MapViewOfFile(mapping, FILE_MAP_READ, 0, 0, size);
     CloseHandle(mapping);
-    if (view == nullptr) return nullptr;
-    return {static_cast<std::byte*>(view), [](std::byte* data) { UnmapViewOfFile(data); }};
+    return view;
   }
+  static void unmap(void* view, size_t /*size*/) { UnmapViewOfFile(view); }
 
  private:
   HANDLE handle_;
@@ -63,16 +66,36 @@ class SystemFile {
   bool is_open() const { return handle_ >= 0; }
   // Some file systems cannot flush at all, which is no reason to refuse them.
   bool flush() const { return ::fsync(handle_) == 0 || errno == EINVAL || errno == ENOTSUP; }
-  size_t size() const { return static_cast<size_t>(::lseek(handle_, 0, SEEK_END)); }
-  std::shared_ptr<std::byte> map(size_t size) const {
-    void* view = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, handle_, 0);
-    if (view == MAP_FAILED) return nullptr;
-    return {static_cast<std::byte*>(view), [size](std::byte* data) { ::munmap(data, size); }};
+  size_t size() const { return static_cast<size_t>(status().st_size); }
+  int64_t modified() const {
+    const timespec time = status().st_mtim;
+    return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
   }
+  void* map(size_t size) const {
+    void* view = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, handle_, 0);
+    return view != MAP_FAILED ? view : nullptr;
+  }
+  static void unmap(void* view, size_t size) { ::munmap(view, size); }
 
  private:
+  struct stat status() const {
+    struct stat result = {};
+    ::fstat(handle_, &result);
+    return result;
+  }
+
   int handle_;
 #endif
+};
+
+// The deleter of a mapping. Every alias of the mapping leads back to it.
+struct Mapping {
+  fs::path path;
+  std::shared_ptr<const SystemFile> file;
+  size_t size;
+  int64_t modified;
+
+  void operator()(std::byte* data) const { SystemFile::unmap(data, size); }
 };
 
 // Streams report through errno on every system.
@@ -87,13 +110,22 @@ MappedFile map_file(const fs::path& path) {
   if (!fs::is_regular_file(status)) {
     fail_to("read", path, fs::is_directory(status) ? "it is a folder" : "it is not a regular file");
   }
-  const SystemFile file(path, /*writable=*/false);
-  if (!file.is_open()) fail_to("read", path, last_system_error());
-  const size_t size = file.size();
-  if (size == 0) return {};
-  auto data = file.map(size);
-  if (!data) fail_to("map", path, last_system_error());
-  return {std::move(data), size};
+  const auto file = std::make_shared<const SystemFile>(path, /*writable=*/false);
+  if (!file->is_open()) fail_to("read", path, last_system_error());
+  const Mapping mapping{path, file, file->size(), file->modified()};
+  if (mapping.size == 0) return {};
+  void* data = file->map(mapping.size);
+  if (data == nullptr) fail_to("map", path, last_system_error());
+  return {{static_cast<std::byte*>(data), mapping}, mapping.size};
+}
+
+void require_unchanged(const std::shared_ptr<std::byte>& data) {
+  const auto* mapping = std::get_deleter<Mapping>(data);
+  if (mapping == nullptr ||
+      (mapping->file->size() == mapping->size && mapping->file->modified() == mapping->modified)) {
+    return;
+  }
+  fail_to("read the weights in", mapping->path, "the file has been overwritten since it was loaded");
 }
 
 void write_atomically(const fs::path& path, const std::function<void(std::ostream&)>& write, Durability durability) {

@@ -20,6 +20,8 @@ struct MappedFile {
   std::string_view text() const { return {reinterpret_cast<const char*>(data.get()), size}; }
 };
 MappedFile map_file(const std::filesystem::path& path);
+// A file that is overwritten in place changes under its mapping. Throws where that has happened to `data`.
+void require_unchanged(const std::shared_ptr<std::byte>& data);
 
 // Whether a new file must reach the disk before it takes the old one's place, and so survive a power cut.
 enum class Durability { Flushed, Unflushed };

@@ -1,2 +1,2 @@
-find_package(GTest REQUIRED)
+cupola_dependency(GTest google/googletest v1.14.0)
 cupola_add_subdirectories()

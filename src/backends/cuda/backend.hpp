@@ -11,6 +11,8 @@
 
 namespace cupola::cuda {
 
+constexpr Target kTarget = {.depth_alignment_bytes = 16};
+
 // How many GPUs the driver shows; 0 where there is no driver. It makes no context and never throws.
 int device_count();
 // True where that GPU exists and is new enough. As cheap as device_count.

@@ -1,0 +1,131 @@
+// The C interface to engines.
+#include "api/reports.hpp"
+#include "api/support.hpp"
+
+using namespace cupola;       // NOLINT(google-build-using-namespace)
+using namespace cupola::api;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+const Engine& engine_of(const cupola_engine* handle) { return required(handle, "engine")->engine; }
+
+void describe_port(const cupola_engine* handle, bool is_output, size_t index, cupola_port* result) {
+  const Signature& signature = engine_of(handle).signature();
+  const auto ports = is_output ? signature.outputs() : signature.inputs();
+  if (index >= ports.size()) {
+    fail(ErrorKind::InvalidArgument, "there is no {} {}: the engine has {}", is_output ? "output" : "input", index,
+         ports.size());
+  }
+  const Port& port = ports[index];
+  *result = {sized(result, "port").struct_size,
+             port.name.c_str(),
+             port.external,
+             static_cast<int32_t>(port.shape.size()),
+             port.fixed.data(),
+             handle->symbolic[(is_output ? signature.inputs().size() : 0) + index].data(),
+             port.min.data(),
+             port.opt.data(),
+             port.max.data(),
+             port.order.data(),
+             port.written ? 1 : 0};
+}
+
+}  // namespace
+
+cupola_engine::cupola_engine(Blueprint blueprint, const Settings& settings, const Progress& progress)
+    : engine(std::move(blueprint), settings, progress), backend_name(engine.backend().name()) {
+  for (const auto ports : {engine.signature().inputs(), engine.signature().outputs()}) {
+    for (const Port& port : ports) {
+      std::vector<const char*>& sizes = symbolic.emplace_back();
+      for (const std::string& size : port.symbolic) sizes.push_back(size.c_str());
+    }
+  }
+}
+
+void cupola_engine_destroy(cupola_engine* engine) { delete engine; }
+
+cupola_status cupola_engine_save(const cupola_engine* engine, const char* path) {
+  return guarded([&] { engine_of(engine).save(path_from_utf8(required(path, "path"))); });
+}
+
+cupola_status cupola_engine_serialize(const cupola_engine* engine, cupola_write_fn write, void* user) {
+  return guarded([&] {
+    write_engine_file(engine_of(engine).blueprint(), [&](std::string_view bytes) { deliver(bytes, write, user); });
+  });
+}
+
+cupola_status cupola_engine_load(const char* path, const cupola_settings* settings, cupola_engine** engine) {
+  return guarded([&] {
+    *required(engine, "engine") = nullptr;
+    const MappedFile file = map_file(path_from_utf8(required(path, "path")));
+    *engine = new cupola_engine(read_engine_file(file, fmt::format("'{}'", path)), settings_or_defaults(settings), {});
+  });
+}
+
+cupola_status cupola_engine_deserialize(const void* bytes, size_t size, const cupola_settings* settings,
+                                        cupola_engine** engine) {
+  return guarded([&] {
+    *required(engine, "engine") = nullptr;
+    const MappedFile copy{Tensor::allocate(DType::U8, {static_cast<int64_t>(size)}).data, size};
+    std::ranges::copy(required(static_cast<const std::byte*>(bytes), size, "bytes"), copy.data.get());
+    *engine = new cupola_engine(read_engine_file(copy, "the serialised engine"), settings_or_defaults(settings), {});
+  });
+}
+
+cupola_device cupola_engine_device(const cupola_engine* engine) {
+  return engine != nullptr ? engine->engine.device() : cupola_device{};
+}
+
+const char* cupola_engine_backend(const cupola_engine* engine) {
+  return engine != nullptr ? engine->backend_name.c_str() : "";
+}
+
+const char* cupola_engine_metadata(const cupola_engine* engine, size_t* size) {
+  if (size != nullptr) *size = engine != nullptr ? engine->engine.blueprint().metadata.size() : 0;
+  return engine != nullptr ? engine->engine.blueprint().metadata.c_str() : "";
+}
+
+size_t cupola_engine_input_count(const cupola_engine* engine) {
+  return engine != nullptr ? engine->engine.signature().inputs().size() : 0;
+}
+
+size_t cupola_engine_output_count(const cupola_engine* engine) {
+  return engine != nullptr ? engine->engine.signature().outputs().size() : 0;
+}
+
+cupola_status cupola_engine_input(const cupola_engine* engine, size_t index, cupola_port* port) {
+  return guarded([&] { describe_port(engine, /*is_output=*/false, index, port); });
+}
+
+cupola_status cupola_engine_output(const cupola_engine* engine, size_t index, cupola_port* port) {
+  return guarded([&] { describe_port(engine, /*is_output=*/true, index, port); });
+}
+
+cupola_status cupola_engine_inspect(const cupola_engine* engine, cupola_write_fn write, void* user) {
+  return guarded([&] { deliver(engine_report(engine_of(engine)), write, user); });
+}
+
+cupola_status cupola_engine_output_shapes(const cupola_engine* engine, const cupola_tensor* inputs, size_t input_count,
+                                          cupola_tensor* outputs, size_t output_count) {
+  return guarded([&] {
+    const Signature& signature = engine_of(engine).signature();
+    const Sizes sizes = signature.check_inputs(required(inputs, input_count, "inputs"));
+    signature.describe_outputs(required(outputs, output_count, "outputs"), sizes);
+  });
+}
+
+cupola_status cupola_engine_run(const cupola_engine* engine, const cupola_tensor* inputs, size_t input_count,
+                                const cupola_tensor* outputs, size_t output_count, void* stream) {
+  return guarded([&] {
+    engine_of(engine).runner().run(required(inputs, input_count, "inputs"), required(outputs, output_count, "outputs"),
+                                   stream);
+  });
+}
+
+cupola_status cupola_engine_synchronize(const cupola_engine* engine, void* stream) {
+  return guarded([&] { engine_of(engine).runner().synchronize(stream); });
+}
+
+cupola_status cupola_engine_reset_state(const cupola_engine* engine) {
+  return guarded([&] { engine_of(engine).runner().reset_state(); });
+}

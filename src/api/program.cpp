@@ -1,0 +1,229 @@
+// The C interface to programs, and to compiling them.
+#include <charconv>
+#include <map>
+#include <numeric>
+#include <tuple>
+
+#include "api/reports.hpp"
+#include "api/support.hpp"
+#include "import/exported_program.hpp"
+#include "lower/lower.hpp"
+#include "platform/log.hpp"
+
+namespace cupola::api {
+namespace {
+
+constexpr uintptr_t kTensorAlignment = 64;
+
+// Takes in the caller's tensors. Tied weights stay tied, also where they are copied.
+class TensorImporter {
+ public:
+  explicit TensorImporter(std::shared_ptr<void> borrowed) : borrowed_(std::move(borrowed)) {}
+
+  Tensor take(const cupola_named_tensor& named) {
+    const TensorRef& given = named.tensor;
+    const auto require = [&](bool holds, std::string_view fault) {
+      if (!holds) fail(ErrorKind::InvalidArgument, "tensor '{}' {}", named.name, fault);
+    };
+    require(same_device(given.device, kHost), "must be in host memory");
+    require(given.ndim == 0 || (given.ndim > 0 && given.shape != nullptr), "has no shape");
+    require(std::ranges::all_of(shape_of(given), [](int64_t size) { return size >= 0; }), "has a negative size");
+    const auto dtype = internal_dtype(given.dtype);
+    if (!dtype) fail(ErrorKind::Unsupported, "tensor '{}' has the unsupported {}", named.name, dtype_name(given.dtype));
+
+    const std::vector<int64_t> shape(shape_of(given).begin(), shape_of(given).end());
+    const Footprint footprint = footprint_of(given, {});
+    if (footprint.bytes == 0) return Tensor::allocate(*dtype, shape);
+    require(given.data != nullptr, "has a null data pointer");
+    if (borrowed_ && footprint.dense && footprint.begin % kTensorAlignment == 0) {
+      return {*dtype, shape, {borrowed_, address_of(given)}};
+    }
+    std::vector<int64_t> strides(shape.size()), dense(shape.size());
+    fill_strides(given, strides);
+    fill_dense_strides(shape, {}, dense);
+    Tensor& copy = copies_[{address_of(given), *dtype, shape, strides}];
+    if (copy.data) return copy;
+    copy = Tensor::allocate(*dtype, shape);
+    if (footprint.dense) {
+      std::memcpy(copy.data.get(), address_of(given), footprint.bytes);
+    } else {
+      backend_for(kHost).copy({copy.data.get(), dense}, {address_of(given), strides}, shape, size_of(*dtype), nullptr);
+    }
+    return copy;
+  }
+
+ private:
+  std::shared_ptr<void> borrowed_;
+  std::map<std::tuple<std::byte*, DType, std::vector<int64_t>, std::vector<int64_t>>, Tensor> copies_;
+};
+
+aten::InputSpec convert_spec(const cupola_input_spec& given, const aten::Input& input) {
+  aten::InputSpec spec;
+  const size_t rank = input.shape.size();
+  if (given.ndim >= 0) {
+    if (static_cast<size_t>(given.ndim) != rank) {
+      fail(ErrorKind::InvalidArgument, "input '{}' has rank {}, but its spec has rank {}", input.name, rank,
+           given.ndim);
+    }
+    const auto sizes = [&](const int64_t* shape) {
+      const auto chosen = required(shape != nullptr ? shape : given.opt_shape, rank, "opt_shape");
+      return std::vector<int64_t>(chosen.begin(), chosen.end());
+    };
+    spec.min = sizes(given.min_shape);
+    spec.opt = sizes(given.opt_shape);
+    spec.max = sizes(given.max_shape);
+  }
+  if (given.dtype.bits != 0) spec.dtype = require_dtype(given.dtype);
+  if (given.channels_last != 0) {
+    if (rank < 3) fail(ErrorKind::InvalidArgument, "input '{}' of rank {} cannot be channels-last", input.name, rank);
+    spec.order.resize(rank);
+    std::iota(spec.order.begin(), spec.order.end(), 0);
+    std::rotate(spec.order.begin() + 1, spec.order.begin() + 2, spec.order.end());
+  }
+  return spec;
+}
+
+void apply_specs(aten::Program& program, const cupola_compile_options& options) {
+  if (options.input_count == 0) return;
+  std::vector<const aten::Input*> inputs;
+  std::string names;
+  for (const aten::Input& input : program.inputs) {
+    if (input.constant) continue;
+    names += (inputs.empty() ? "" : ", ") + input.name;
+    inputs.push_back(&input);
+  }
+  std::vector<aten::InputSpec> specs(inputs.size());
+  std::vector<bool> given(inputs.size());
+  const auto* next = reinterpret_cast<const std::byte*>(options.inputs);
+  for (size_t position = 0; position < options.input_count; ++position) {
+    const cupola_input_spec& spec = sized(reinterpret_cast<const cupola_input_spec*>(next), "inputs");
+    next += spec.struct_size;
+    const auto is_named = [&](const aten::Input* input) { return input->name == spec.name; };
+    const size_t index = spec.name == nullptr ? position : std::ranges::find_if(inputs, is_named) - inputs.begin();
+    if (index >= inputs.size()) {
+      fail(ErrorKind::InvalidArgument, "input spec {} has no input: the program's inputs are ({})",
+           spec.name == nullptr ? std::to_string(position + 1) : fmt::format("'{}'", spec.name), names);
+    }
+    if (given[index]) fail(ErrorKind::InvalidArgument, "input '{}' has two specs", inputs[index]->name);
+    given[index] = true;
+    specs[index] = convert_spec(spec, *inputs[index]);
+  }
+  aten::apply_input_specs(program, specs);
+}
+
+// One call that compiles or examines a program, with its options applied.
+class Request {
+ public:
+  Request(const cupola_program* source, const cupola_compile_options* options)
+      : options_(options != nullptr ? sized(options, "options") : cupola_compile_options{}),
+        program_(required(source, "program")->program) {
+    apply_specs(program_, options_);
+    if (settings().flag("debug") && !logs(LogLevel::Debug)) {
+      level_before_ = log_level();
+      set_log_level(LogLevel::Debug);
+    }
+  }
+  ~Request() {
+    if (level_before_) set_log_level(*level_before_);
+  }
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+
+  const Settings& settings() const { return settings_or_defaults(options_.settings); }
+  const aten::Program& program() const { return program_; }
+
+  Progress progress() const {
+    if (options_.progress == nullptr) return {};
+    return [this](std::string_view phase, int done, int total) {
+      if (options_.progress(options_.user, std::string(phase).c_str(), done, total) != 0) throw Cancelled();
+    };
+  }
+
+  Blueprint blueprint() const {
+    for (const aten::Weight& weight : program_.weights) require_unchanged(weight.tensor.data);
+    const auto metadata = required(options_.metadata, options_.metadata_size, "metadata");
+    return make_blueprint(lower(program_), settings(), {metadata.begin(), metadata.end()});
+  }
+
+ private:
+  cupola_compile_options options_;
+  aten::Program program_;
+  std::optional<LogLevel> level_before_;
+};
+
+int parse_architecture(std::string_view name) {
+  std::string_view digits = name.starts_with("sm_") ? name.substr(3) : name;
+  if (digits.ends_with('a')) digits.remove_suffix(1);
+  int number = 0;
+  const char* end = digits.data() + digits.size();
+  const auto parsed = std::from_chars(digits.data(), end, number);
+  if (parsed.ec != std::errc() || parsed.ptr != end) {
+    fail(ErrorKind::InvalidArgument, "unknown architecture '{}': expected a name such as sm_87 or sm_90a", name);
+  }
+  return number;
+}
+
+}  // namespace
+}  // namespace cupola::api
+
+using namespace cupola;       // NOLINT(google-build-using-namespace)
+using namespace cupola::api;  // NOLINT(google-build-using-namespace)
+
+cupola_status cupola_program_load(const char* pt2_path, cupola_program** program) {
+  return guarded([&] {
+    *required(program, "program") = nullptr;
+    *program = new cupola_program{aten::read_pt2(path_from_utf8(required(pt2_path, "pt2_path"))), nullptr};
+  });
+}
+
+cupola_status cupola_program_create(const cupola_export* source, cupola_program** program) {
+  return guarded([&] {
+    const cupola_export& given = sized(source, "source");
+    std::shared_ptr<void> borrowed;
+    if (given.release != nullptr) {
+      borrowed = {&borrowed, [release = given.release, user = given.user](void* /*unused*/) { release(user); }};
+    }
+    *required(program, "program") = nullptr;
+    TensorImporter importer(borrowed);
+    std::map<std::string, Tensor> tensors;
+    for (const cupola_named_tensor& named : required(given.tensors, given.tensor_count, "tensors")) {
+      const std::string name = required(named.name, "name");
+      if (!tensors.emplace(name, importer.take(named)).second) {
+        fail(ErrorKind::InvalidArgument, "two tensors are named '{}'", name);
+      }
+    }
+    const std::string_view json(required(given.json, "json"), given.json_size);
+    *program = new cupola_program{aten::read_exported_program(json, tensors), borrowed};
+  });
+}
+
+void cupola_program_destroy(cupola_program* program) { delete program; }
+
+cupola_status cupola_compile(const cupola_program* program, const cupola_compile_options* options,
+                             cupola_engine** engine) {
+  return guarded([&] {
+    *required(engine, "engine") = nullptr;
+    const Request request(program, options);
+    if (request.settings().flag("dryrun")) {
+      fail(ErrorKind::InvalidArgument, "a dry run makes no engine: inspect the program instead of compiling it");
+    }
+    *engine = new cupola_engine(request.blueprint(), request.settings(), request.progress());
+  });
+}
+
+cupola_status cupola_program_inspect(const cupola_program* program, const cupola_compile_options* options,
+                                     cupola_write_fn write, void* user) {
+  return guarded([&] { deliver(program_report(Request(program, options).program()), write, user); });
+}
+
+cupola_status cupola_program_compile_cuda_kernels(const cupola_program* program, const cupola_compile_options* options,
+                                                  const char* architecture, size_t* kernel_count) {
+  return guarded([&] {
+    const int number = parse_architecture(required(architecture, "architecture"));
+    const Request request(program, options);
+    const Blueprint blueprint = request.blueprint();
+    const Schedule schedule = make_schedule(blueprint, cuda::kTarget, request.progress());
+    const int count = cuda::build_without_device(schedule, blueprint.graph.size_hints(), number);
+    if (kernel_count != nullptr) *kernel_count = static_cast<size_t>(count);
+  });
+}

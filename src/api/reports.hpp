@@ -1,0 +1,15 @@
+// What `inspect` and `doctor` say, as JSON. docs/cli.md lists the fields.
+#pragma once
+
+#include <string>
+
+#include "import/aten_graph.hpp"
+#include "runtime/engine.hpp"
+
+namespace cupola::api {
+
+std::string engine_report(const Engine& engine);
+std::string program_report(const aten::Program& program);
+std::string doctor_report();
+
+}  // namespace cupola::api

@@ -1,0 +1,75 @@
+// What one call needs to itself: an arena, room to stage tensors, and the launches for the sizes seen lately.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "plan/plan.hpp"
+#include "runtime/signature.hpp"
+
+namespace cupola {
+
+// One thread uses it at a time. What it is made from must outlive it.
+class Context {
+ public:
+  static constexpr size_t kMostPreparedSizes = 64;
+
+  Context(const Plan& plan, const Signature& signature, Backend& backend, std::span<const Memory> state);
+
+  // The tensors have passed the signature's checks.
+  void run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Sizes sizes, Stream stream);
+  // Returns when this context's calls have finished.
+  void wait();
+
+  bool take_index_error() { return queue_->take_index_error(); }
+  // The caller's CUDA graph holds its addresses, so it must live on and never run again.
+  bool is_captured() const { return captured_; }
+  Stream last_stream() const { return last_stream_; }
+  size_t device_bytes() const { return arena_.bytes + staging_.bytes; }
+
+ private:
+  struct Block {
+    Memory memory;
+    size_t bytes = 0;
+  };
+  struct Prepared {
+    std::vector<int64_t> sizes;
+    Binding binding;
+    std::unique_ptr<Sequence> sequence;
+  };
+  // One of the caller's tensors: the inputs, then the outputs.
+  struct External {
+    const Port* port;
+    bool is_output;
+    void** address;  // what the kernels get
+    const TensorRef* tensor = nullptr;
+    Footprint footprint = {};
+    bool staged = false;
+    size_t offset = 0;  // in the staging block
+
+    bool is_written() const { return is_output || port->written; }
+  };
+  enum class Direction : uint8_t { In, Out };
+
+  size_t place(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs);
+  static void separate(External& later, const External& earlier);
+  void enqueue(size_t staging_bytes, Sizes sizes, Stream stream);
+  Prepared& prepare(Sizes sizes, Stream stream);
+  void release(Block& block, Stream stream);
+  void copy_staged(Direction direction, Stream stream);
+
+  const Plan& plan_;
+  Backend& backend_;
+  std::unique_ptr<Queue> queue_;
+  Block arena_, staging_;
+  std::vector<Memory> retired_;
+  std::vector<std::unique_ptr<Prepared>> prepared_;  // the latest first
+  std::vector<void*> input_addresses_, output_addresses_;
+  std::vector<External> externals_;
+  std::vector<int64_t> dense_strides_, given_strides_;
+  Stream last_stream_ = nullptr;
+  bool captured_ = false;
+};
+
+}  // namespace cupola

@@ -1,0 +1,137 @@
+#include "runtime/engine.hpp"
+
+#include <algorithm>
+#include <ostream>
+
+#include "ir/error.hpp"
+#include "plan/evaluate.hpp"
+#include "platform/cache.hpp"
+#include "platform/log.hpp"
+
+namespace cupola {
+namespace {
+
+bool is_heavy(const Node& node) {
+  return node.prim == Prim::MatMul || node.prim == Prim::Conv || node.prim == Prim::Attention;
+}
+
+// No pass lowers precision, so asking for a type that the model does not compute in would do nothing.
+void check_precisions(const Graph& graph, const Settings& settings) {
+  const bool has_heavy = std::ranges::any_of(graph.nodes, is_heavy);
+  const auto computes_in = [&](DType dtype) {
+    return std::ranges::any_of(graph.nodes,
+                               [&](const Node& node) { return node.dtype == dtype && (!has_heavy || is_heavy(node)); });
+  };
+  const bool has_half = computes_in(DType::F16) || computes_in(DType::BF16);
+  for (const std::string& name : settings.list("enabled_precisions")) {
+    const DType dtype = dtype_named(name).value_or(DType::F32);
+    if (size_of(dtype) >= size_of(DType::F32) || computes_in(dtype) || (is_half(dtype) && has_half)) continue;
+    fail(ErrorKind::Unsupported, "enabled_precisions has {}, but converting a model to it is not available yet{}", name,
+         is_half(dtype) ? fmt::format("; convert the model and its inputs with .to(torch.{}) first", name) : "");
+  }
+}
+
+// The runner uploads a state's first value as it is, and again on a reset, when its source may be long gone.
+Blueprint with_own_state(Blueprint blueprint) {
+  for (GraphInput& input : blueprint.graph.inputs) {
+    if (!input.initial_state) continue;
+    require_unchanged(input.initial_state->data);
+    const Tensor copy = Tensor::allocate(input.initial_state->dtype, input.initial_state->shape);
+    std::copy_n(input.initial_state->data.get(), copy.bytes(), copy.data.get());
+    input.initial_state = copy;
+    input.order.clear();
+  }
+  return blueprint;
+}
+
+Tuning tuning_at(int64_t optimization_level) {
+  if (optimization_level == 0) return Tuning::None;
+  return optimization_level < 3 ? Tuning::Groups : Tuning::Whole;
+}
+
+void log_graph(std::string_view title, const Graph& graph) {
+  if (logs(LogLevel::Graph)) log(LogLevel::Graph, fmt::format("{}\n{}", title, to_string(graph)));
+}
+
+std::string key_of(const Step& step) { return hash_text(to_string(step.group)); }
+
+}  // namespace
+
+Blueprint make_blueprint(Graph graph, const Settings& settings, std::string metadata) {
+  check_precisions(graph, settings);
+  const bool tf32 = !settings.flag("disable_tf32");
+  return {std::move(graph),
+          {tf32 && settings.flag("allow_tf32_matmul"), tf32 && settings.flag("allow_tf32_conv")},
+          std::move(metadata)};
+}
+
+Schedule make_schedule(const Blueprint& blueprint, const Target& target, const Progress& progress) {
+  require_weights_unchanged(blueprint.graph);
+  log_graph("the lowered graph", blueprint.graph);
+  if (progress) progress("optimising", 0, 2);
+  const Graph graph = optimise(blueprint.graph, target, make_evaluator(backend_for(kHost)));
+  log_graph("the optimised graph", graph);
+  if (progress) progress("optimising", 1, 2);
+  Schedule schedule = fuse(graph, blueprint.precision);
+  if (progress) progress("optimising", 2, 2);
+  return schedule;
+}
+
+Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress)
+    : Engine(std::move(blueprint), settings, progress,
+             choose_device(settings.text("backend"), settings.text("device"))) {}
+
+Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device)
+    : Engine(std::move(blueprint), settings, progress, device, backend_for(device)) {}
+
+Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device, Backend& backend)
+    : blueprint_(with_own_state(std::move(blueprint))),
+      device_(device),
+      backend_(backend),
+      fingerprint_(backend.fingerprint()),
+      signature_(blueprint_.graph, device),
+      plan_(make_plan(settings, progress)),
+      runner_(blueprint_.graph, plan_, signature_, backend) {
+  record_plan();
+}
+
+Plan Engine::make_plan(const Settings& settings, const Progress& progress) const {
+  PlanOptions options;
+  options.tuning = tuning_at(settings.count("optimization_level"));
+  options.read_cache = settings.flag("reuse_cached_engines");
+  options.write_cache = settings.flag("cache_built_engines");
+  options.workspace_limit = static_cast<size_t>(settings.count("workspace_size"));
+  options.progress = progress;
+  if (const auto tuned = blueprint_.plans.find(fingerprint_); tuned != blueprint_.plans.end()) {
+    options.choices = tuned->second.choices;
+    if (const auto preload = backend_entry(device_).preload_binaries) preload(tuned->second.binaries);
+  } else if (!blueprint_.plans.empty()) {
+    log(LogLevel::Info, fmt::format("the engine has no plan for {}, so one is being built", fingerprint_));
+  }
+  return {make_schedule(blueprint_, backend_.target(), progress), backend_, blueprint_.graph.size_hints(), options};
+}
+
+void Engine::record_plan() {
+  TunedPlan& tuned = blueprint_.plans[fingerprint_];
+  tuned.choices = plan_.choices();
+  std::vector<const Kernel*> kernels;
+  for (size_t i = 0; i < plan_.steps().size(); ++i) {
+    const PlannedStep& step = plan_.steps()[i];
+    if (step.kernel) kernels.push_back(step.kernel.get());
+    if (step.seconds > 0) tuned.seconds[key_of(plan_.schedule().steps[i])] = step.seconds;
+  }
+  if (const auto export_binaries = backend_entry(device_).export_binaries) tuned.binaries = export_binaries(kernels);
+}
+
+double Engine::seconds_of(const Step& step) const {
+  const auto& seconds = blueprint_.plans.at(fingerprint_).seconds;
+  const auto found = seconds.find(key_of(step));
+  return found != seconds.end() ? found->second : 0;
+}
+
+void Engine::save(const std::filesystem::path& path) const {
+  write_atomically(
+      path, [&](std::ostream& out) { write_engine_file(blueprint_, [&](std::string_view bytes) { out << bytes; }); });
+}
+
+}  // namespace cupola

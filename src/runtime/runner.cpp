@@ -1,0 +1,159 @@
+#include "runtime/runner.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "ir/error.hpp"
+
+namespace cupola {
+namespace {
+
+// Streams that share a context run one after another, so this many get one each.
+constexpr size_t kMostStreams = 4;
+
+bool checks_indices(const Step& step) {
+  return std::ranges::count(step.group.program.code, Instruction::Code::Check, &Instruction::code) > 0;
+}
+
+bool bad_index_can_reach_integers(const Schedule& schedule) {
+  std::vector<bool> affected(schedule.buffers.size());
+  for (const Step& step : schedule.steps) {
+    if (!checks_indices(step) && std::ranges::none_of(step.buffers, [&](int id) { return affected[id]; })) continue;
+    for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
+      if (!step.group.slots[slot].written) continue;
+      const Buffer& buffer = schedule.buffers[step.buffers[slot]];
+      if (buffer.kind != Buffer::Kind::Temporary && !is_float(buffer.dtype)) return true;
+      affected[step.buffers[slot]] = true;
+    }
+  }
+  return false;
+}
+
+std::string modules_that_index(const Schedule& schedule) {
+  constexpr size_t kMostNamed = 4;
+  std::set<std::string> modules;
+  for (const Step& step : schedule.steps) {
+    if (checks_indices(step)) modules.insert(step.modules.begin(), step.modules.end());
+  }
+  modules.erase("");
+  if (modules.empty() || modules.size() > kMostNamed) return "";
+  std::string text;
+  for (const std::string& module : modules) text += fmt::format("{} '{}'", text.empty() ? " in" : " or", module);
+  return text;
+}
+
+}  // namespace
+
+class Runner::Loan {
+ public:
+  Loan(Runner& runner, Stream stream) : runner_(runner), turn_(runner.state_mutex_, std::defer_lock) {
+    if (!runner.state_.empty()) turn_.lock();
+    context_ = runner.borrow(stream);
+  }
+  ~Loan() { runner_.give_back(std::move(context_)); }
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+  Context* operator->() const { return context_.get(); }
+
+ private:
+  Runner& runner_;
+  std::unique_lock<std::mutex> turn_;
+  std::unique_ptr<Context> context_;
+};
+
+Runner::Runner(const Graph& graph, const Plan& plan, const Signature& signature, Backend& backend)
+    : plan_(plan),
+      signature_(signature),
+      backend_(backend),
+      asynchronous_(backend.is_asynchronous()),
+      checks_indices_(std::ranges::any_of(plan.schedule().steps, checks_indices)),
+      waits_for_indices_(checks_indices_ && (!asynchronous_ || bad_index_can_reach_integers(plan.schedule()))),
+      indexing_modules_(modules_that_index(plan.schedule())) {
+  for (const GraphInput& input : graph.inputs) {
+    if (!input.initial_state) continue;
+    initial_state_.push_back(*input.initial_state);
+    state_.push_back(backend.allocate(std::max<size_t>(input.initial_state->bytes(), 1)));
+  }
+  upload_state();
+}
+
+void Runner::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream) {
+  const Sizes sizes = signature_.check_inputs(inputs);
+  signature_.check_outputs(outputs, sizes);
+  if (checks_indices_ && asynchronous_) raise_pending_index_error();
+  const Loan context(*this, stream);
+  context->run(inputs, outputs, sizes, stream);
+  if (!waits_for_indices_ || context->is_captured()) return;
+  backend_.synchronize(stream);
+  if (context->take_index_error()) raise_index_error("");
+}
+
+void Runner::synchronize(Stream stream) {
+  backend_.synchronize(stream);
+  if (checks_indices_) raise_pending_index_error();
+}
+
+void Runner::reset_state() {
+  if (state_.empty()) return;
+  const Loan context(*this, nullptr);
+  context->wait();
+  upload_state();
+}
+
+Runner::Usage Runner::usage() {
+  Usage usage;
+  for (const Tensor& tensor : initial_state_) usage.state_bytes += tensor.bytes();
+  const std::scoped_lock lock(pool_mutex_);
+  for (const auto* contexts : {&idle_, &captured_}) {
+    usage.contexts += contexts->size();
+    for (const auto& context : *contexts) usage.context_bytes += context->device_bytes();
+  }
+  return usage;
+}
+
+std::unique_ptr<Context> Runner::borrow(Stream stream) {
+  {
+    const std::scoped_lock lock(pool_mutex_);
+    auto chosen = idle_.end();
+    for (auto it = idle_.begin(); it != idle_.end(); ++it) {
+      if (!asynchronous_ || (*it)->last_stream() == stream) chosen = it;
+    }
+    // With state there is one context, whose queue puts the calls of different streams in order.
+    if (chosen == idle_.end() && idle_.size() >= (state_.empty() ? kMostStreams : 1)) chosen = idle_.begin();
+    if (chosen != idle_.end()) {
+      std::unique_ptr<Context> context = std::move(*chosen);
+      idle_.erase(chosen);
+      return context;
+    }
+  }
+  return std::make_unique<Context>(plan_, signature_, backend_, state_);
+}
+
+void Runner::give_back(std::unique_ptr<Context> context) {
+  const std::scoped_lock lock(pool_mutex_);
+  auto& contexts = context->is_captured() ? captured_ : idle_;
+  contexts.push_back(std::move(context));
+}
+
+void Runner::upload_state() {
+  for (size_t i = 0; i < state_.size(); ++i) {
+    const Tensor& tensor = initial_state_[i];
+    if (tensor.bytes() > 0) backend_.upload(state_[i].get(), tensor.data.get(), tensor.bytes());
+  }
+}
+
+void Runner::raise_pending_index_error() {
+  bool failed = false;
+  const std::scoped_lock lock(pool_mutex_);
+  for (const auto* contexts : {&idle_, &captured_}) {
+    for (const auto& context : *contexts) failed |= context->take_index_error();
+  }
+  if (failed) raise_index_error(" during an earlier call, whose results are not valid");
+}
+
+void Runner::raise_index_error(std::string_view when) const {
+  fail(ErrorKind::IndexOutOfRange, "index out of range{}{}", indexing_modules_, when);
+}
+
+}  // namespace cupola

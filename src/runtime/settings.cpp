@@ -1,0 +1,244 @@
+#include "runtime/settings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "ir/dtype.hpp"
+#include "ir/error.hpp"
+#include "platform/log.hpp"
+#include "runtime/backends.hpp"
+
+namespace cupola {
+namespace {
+
+using Json = nlohmann::json;
+
+enum class Type : uint8_t { Flag, Count, Text, List, Any };
+constexpr std::array<std::string_view, 5> kTypeNames = {"bool", "int", "string", "list", "any"};
+constexpr std::array<std::string_view, 5> kTypeDemands = {"true or false", "a whole number that is not negative",
+                                                          "a string", "a list of strings", "anything"};
+
+enum class Effect : uint8_t {
+  Core,      // the compiler acts on it
+  FrontEnd,  // the Python package acts on it
+  None,      // it steers TensorRT, or asks for what is always so
+  Missing,   // anything but its default asks for a feature that does not exist yet
+};
+constexpr std::array<std::string_view, 4> kEffectNames = {"core", "front_end", "none", "not_available"};
+
+struct Definition {
+  std::string_view name;
+  Effect effect;
+  Type type = Type::Any;
+  std::string_view fallback = "null";
+  std::string_view help = "";
+  void (*check)(Json& value) = nullptr;  // may also put the value in its usual spelling
+};
+
+void check_backend(Json& value) {
+  if (value != "auto") choose_device(value.get<std::string>(), "");
+}
+
+void check_device(Json& value) { value = device_name(choose_device("auto", lower_case(value.get<std::string>()))); }
+
+void check_level(Json& value) {
+  if (value > 5) fail(ErrorKind::InvalidArgument, "optimization_level is from 0 to 5, got {}", value.dump());
+}
+
+void check_precisions(Json& value) {
+  for (Json& precision : value) {
+    const auto dtype = dtype_spelled(precision.get<std::string>());
+    if (!dtype) fail(ErrorKind::InvalidArgument, "enabled_precisions: unknown precision {}", precision.dump());
+    precision = name_of(*dtype);
+  }
+}
+
+void check_capability(Json& value) {
+  const std::string name = lower_case(value.get<std::string>());
+  if (name.ends_with("standard") || name.ends_with("default")) return;
+  fail(ErrorKind::Unsupported, "engine_capability '{}': Cupola builds only standard engines", name);
+}
+
+constexpr std::string_view kNoAutocast = "Convert the model with .half() or .bfloat16(), or export it under autocast.";
+constexpr std::string_view kNoPartition = "A model is compiled whole or refused.";
+constexpr std::string_view kNoRefit = "Compile again with the new weights; the tuning results are reused.";
+constexpr std::string_view kOneCache =
+    "The environment variables CUPOLA_CACHE_DIR and CUPOLA_CACHE_SIZE set the cache.";
+constexpr std::string_view kNeverNarrowed = "64-bit types run as they are.";
+
+using enum Effect;
+using enum Type;
+
+constexpr Definition kDefinitions[] = {
+    // NOLINT(modernize-avoid-c-arrays): its length is that of the list
+    {"backend", Core, Text, R"("auto")", "auto, cuda or cpu. auto follows the device, or takes a GPU if there is one.",
+     check_backend},
+    {"device", Core, Text, "null", "cpu, cuda or cuda:<number>.", check_device},
+    {"enabled_precisions", Core, List, R"(["float32"])",
+     "A model runs in its own types. Naming a narrower one that it does not use is an error.", check_precisions},
+    {"disable_tf32", Core, Flag, "false", "Never use TF32 for float32 work."},
+    {"allow_tf32_conv", Core, Flag, "true", "As torch.backends.cudnn.allow_tf32."},
+    {"allow_tf32_matmul", Core, Flag, "false", "As torch.backends.cuda.matmul.allow_tf32."},
+    {"optimization_level", Core, Count, "3",
+     "0 times nothing; 1 and 2 time each kernel alone; 3 to 5 also time the best in the whole engine.", check_level},
+    {"workspace_size", Core, Count, "0", "The most scratch bytes that a kernel may need at the tuned sizes; 0 is any."},
+    {"cache_built_engines", Core, Flag, "true", "Write tuning results to the cache."},
+    {"reuse_cached_engines", Core, Flag, "true", "Read tuning results from the cache."},
+    {"require_full_compilation", Core, Flag, "false", "Refuse a model with an unsupported operator."},
+    {"debug", Core, Flag, "false", "Log at the debug level while compiling."},
+
+    {"check", FrontEnd, Flag, "true", "Compare the engine with PyTorch on the example inputs."},
+    {"dryrun", FrontEnd, Flag, "false", "Report what would be compiled, and build nothing."},
+    {"input_signature", FrontEnd, Any, "null", "Nested inputs, in place of inputs."},
+
+    {"enable_autocast", Missing, Flag, "false", kNoAutocast},
+    {"autocast_low_precision_type", Missing, Any, "null", kNoAutocast},
+    {"autocast_excluded_nodes", Missing, List, "[]", kNoAutocast},
+    {"autocast_excluded_ops", Missing, List, "[]", kNoAutocast},
+    {"autocast_max_output_threshold", Missing, Any, "512", kNoAutocast},
+    {"autocast_calibration_dataloader", Missing, Any, "null", kNoAutocast},
+    {"torch_executed_ops", Missing, List, "[]", kNoPartition},
+    {"torch_executed_modules", Missing, List, "[]", kNoPartition},
+    {"num_avg_timing_iters", Missing, Count, "1", "The timer chooses its own number of runs."},
+    {"engine_cache_dir", Missing, Text, "null", kOneCache},
+    {"engine_cache_size", Missing, Count, "null", kOneCache},
+    {"timing_cache_path", Missing, Text, "null", kOneCache},
+    {"custom_engine_cache", Missing, Any, "null", kOneCache},
+    {"immutable_weights", Missing, Flag, "true", kNoRefit},
+    {"refit", Missing, Flag, "false", kNoRefit},
+    {"calibrator", Missing, Any, "null", "Cupola does not quantise."},
+    {"strip_engine_weights", Missing, Flag, "false", "An engine file always holds its weights."},
+    {"enable_weight_streaming", Missing, Flag, "false", "All weights stay on the device."},
+
+    {"min_block_size", None, Count, "5", kNoPartition},
+    {"use_fp32_acc", None, Flag, "false", "Sums always accumulate in float32."},
+    {"truncate_double", None, Flag, "false", kNeverNarrowed},
+    {"truncate_long_and_double", None, Flag, "false", kNeverNarrowed},
+    {"engine_capability", None, Text, R"("standard")", "Only standard is accepted.", check_capability},
+    {"allow_shape_tensors", None},
+    {"assume_dynamic_shape_support", None},
+    {"attn_bias_is_causal", None},
+    {"autocast_max_depth_of_reduction", None},
+    {"cpu_memory_budget", None},
+    {"decompose_attention", None},
+    {"disabled_constant_fold_exclusions", None},
+    {"dla_global_dram_size", None},
+    {"dla_local_dram_size", None},
+    {"dla_sram_size", None},
+    {"dynamically_allocate_resources", None},
+    {"enable_experimental_decompositions", None},
+    {"enable_resource_partitioning", None},
+    {"fallback_data_dependent_ops", None},
+    {"hardware_compatible", None},
+    {"l2_limit_for_tiling", None},
+    {"lazy_engine_init", None},
+    {"max_aux_streams", None},
+    {"offload_module_to_cpu", None},
+    {"pass_through_build_failures", None},
+    {"refit_identical_engine_weights", None},
+    {"sparse_weights", None},
+    {"tiling_optimization_level", None},
+    {"use_complex_decomposition", None},
+    {"use_distributed_mode_trace", None},
+    {"use_explicit_typing", None},
+    {"use_fast_partitioner", None},
+    {"use_python_runtime", None},
+    {"version_compatible", None},
+};
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+const Definition& definition_of(std::string_view name) {
+  const auto* found = std::ranges::find(kDefinitions, name, &Definition::name);
+  if (found != std::end(kDefinitions)) return *found;
+  // A name that holds the whole of what was typed, as "workspace_size" does "workspace", is the likelier one.
+  const auto* nearest = std::ranges::min_element(kDefinitions, {}, [&](const Definition& definition) {
+    return std::pair(definition.name.find(name) == std::string_view::npos, edit_distance(name, definition.name));
+  });
+  fail(ErrorKind::InvalidArgument, "unknown setting '{}'; did you mean '{}'?", name, nearest->name);
+}
+
+Json parse_value(const Definition& definition, std::string_view text) {
+  Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (value.is_null()) return value;
+  if (value.is_discarded() || (definition.type == Text && value.is_number())) value = text;
+  if (definition.type == List && value.is_string()) value = Json::array({value});
+  const auto is_string = [](const Json& element) { return element.is_string(); };
+  const std::array<bool, 5> fits = {value.is_boolean(), value.is_number_unsigned() && value.get<int64_t>() >= 0,
+                                    value.is_string(),
+                                    value.is_array() && std::all_of(value.begin(), value.end(), is_string), true};
+  const auto type = static_cast<size_t>(definition.type);
+  if (!fits.at(type)) {
+    fail(ErrorKind::InvalidArgument, "setting '{}': expected {}, got {}", definition.name, kTypeDemands.at(type), text);
+  }
+  if (definition.check != nullptr) definition.check(value);
+  return value;
+}
+
+void mention_once(const Definition& definition) {
+  static std::array<std::atomic_flag, std::size(kDefinitions)> mentioned;
+  if (!logs(LogLevel::Warning) || mentioned.at(&definition - kDefinitions).test_and_set()) return;
+  log(LogLevel::Warning, fmt::format("setting '{}' has no effect. {}", definition.name,
+                                     definition.help.empty() ? "It steers only TensorRT." : definition.help));
+}
+
+}  // namespace
+
+void Settings::set(std::string_view name, std::string_view value) {
+  const Definition& definition = definition_of(name);
+  const Json fallback = Json::parse(definition.fallback);
+  Json parsed = parse_value(definition, value);
+  if (parsed.is_null()) parsed = fallback;
+  if (definition.effect == Missing && parsed != fallback) {
+    fail(ErrorKind::Unsupported, "setting '{}' is not available yet. {}", name, definition.help);
+  }
+  if (definition.effect == None && parsed != fallback) mention_once(definition);
+  values_[std::string(name)] = parsed.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string Settings::json(std::string_view name) const {
+  const auto value = values_.find(name);
+  return value != values_.end() ? value->second : std::string(definition_of(name).fallback);
+}
+
+bool Settings::flag(std::string_view name) const { return Json::parse(json(name)).get<bool>(); }
+
+int64_t Settings::count(std::string_view name) const { return Json::parse(json(name)).get<int64_t>(); }
+
+std::string Settings::text(std::string_view name) const {
+  const Json value = Json::parse(json(name));
+  return value.is_null() ? "" : value.get<std::string>();
+}
+
+std::vector<std::string> Settings::list(std::string_view name) const {
+  return Json::parse(json(name)).get<std::vector<std::string>>();
+}
+
+std::string describe_settings() {
+  Json table = Json::array();
+  for (const Definition& definition : kDefinitions) {
+    Json& row = table.emplace_back();
+    row["name"] = definition.name;
+    row["type"] = kTypeNames.at(static_cast<size_t>(definition.type));
+    row["default"] = Json::parse(definition.fallback);
+    row["effect"] = kEffectNames.at(static_cast<size_t>(definition.effect));
+    row["help"] = definition.help;
+  }
+  return table.dump();
+}
+
+}  // namespace cupola
