@@ -10,8 +10,8 @@ namespace cupola::cuda {
 // The type of an element in memory, as kernels/common.cuh names it: f16, bf16, float, i64, bool...
 std::string type_name(DType dtype);
 
-// Includes common.cuh, and defines `Offset` (int, or i64 where a slot may be large) and
-//   struct Operands { T0* b0; T1* b1; ...; Offset s0, s1, ...; int* index_error; };
+// Includes common.cuh, math.cuh and reduce.cuh, and defines `Offset` (int, or i64 where a slot may be large) and
+//   struct Operands { T0* b0; T1* b1; ...; i64 s0, s1, ...; int* index_error; };
 // with a pointer for each slot and a member for each symbol that the group uses. It is 8-byte aligned.
 std::string operands_source(const Group& group);
 // Appends an Operands to a kernel's arguments.
@@ -25,7 +25,8 @@ std::string size_source(const Expr& size);
 //     static constexpr int kWidth;
 //     struct Loaded;  // what the program reads from memory: ask for it early to hide the wait
 //     static __device__ Loaded load(const Operands& p, Offset row, Offset column);
-//     static __device__ void finish(const Operands& p, Offset row, Offset column, const Loaded&, const float (&)[kWidth]);
+//     static __device__ void finish(const Operands& p, Offset row, Offset column, const Loaded&, const float
+//     (&)[kWidth]);
 //   };
 // Call both only with row and column in range. `width` is 1, 2, 4 or 8 and need not divide the number of columns.
 std::string epilogue_source(const Group& group, int width);

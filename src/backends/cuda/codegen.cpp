@@ -1,0 +1,116 @@
+#include "backends/cuda/codegen.hpp"
+
+#include <set>
+
+#include "backends/cuda/scalar_code.hpp"
+#include "ir/error.hpp"
+
+namespace cupola::cuda {
+namespace {
+
+using Code = Instruction::Code;
+
+void collect_symbols(const Expr& expr, std::set<int>& symbols) {
+  for_each_atom(expr, [&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::Symbol) symbols.insert(atom.id);
+  });
+}
+
+std::set<int> symbols_of(const Group& group) {
+  std::set<int> symbols;
+  for (const Expr& extent : group.program.loops) collect_symbols(extent, symbols);
+  for (const Instruction& instruction : group.program.code) collect_symbols(instruction.index, symbols);
+  for (const Slot& slot : group.slots) collect_symbols(slot.count, symbols);
+  for (const Operand* operand : operands_of(group.core)) {
+    collect_symbols(operand->offset, symbols);
+    for (const Expr& size : operand->shape) collect_symbols(size, symbols);
+    for (const Expr& stride : operand->strides) collect_symbols(stride, symbols);
+  }
+  return symbols;
+}
+
+// Half of int's range, which leaves room for rounding up to tiles.
+bool needs_wide_offsets(const Group& group) {
+  const auto is_large = [](const Expr& count) { return count.range().max > INT32_MAX / 2; };
+  const std::span loops(group.program.loops);
+  bool large = is_large(element_count(loops.first(group.program.outer))) ||
+               is_large(element_count(loops.subspan(group.program.outer)));
+  for (const Slot& slot : group.slots) large = large || is_large(slot.count);
+  return large;
+}
+
+}  // namespace
+
+std::string type_name(DType dtype) {
+  switch (dtype) {
+    case DType::Bool: return "bool";
+    case DType::U8: return "u8";
+    case DType::I8: return "i8";
+    case DType::I16: return "i16";
+    case DType::I32: return "i32";
+    case DType::I64: return "i64";
+    case DType::F8E4M3: return "f8e4m3";
+    case DType::F16: return "f16";
+    case DType::BF16: return "bf16";
+    case DType::F32: return "float";
+    default: return "double";
+  }
+}
+
+std::string operands_source(const Group& group) {
+  std::string text = fmt::format("#include \"reduce.cuh\"\nusing Offset = {};\nstruct Operands {{\n",
+                                 needs_wide_offsets(group) ? "i64" : "int");
+  for (size_t i = 0; i < group.slots.size(); ++i)
+    text += fmt::format("  {}* b{};\n", type_name(group.slots[i].dtype), i);
+  for (const int symbol : symbols_of(group)) text += fmt::format("  i64 s{};\n", symbol);
+  return text + "  int* index_error;\n};\n";
+}
+
+void add_operands(Arguments& arguments, const Group& group, const Launcher& launcher, const Call& call) {
+  for (void* slot : call.slots.first(group.slots.size())) arguments.add(slot);
+  if (!call.sizes.empty()) {
+    for (const int symbol : symbols_of(group)) arguments.add(call.sizes[symbol]);
+  }
+  arguments.add(launcher.index_error_flag());
+}
+
+std::string size_source(const Expr& size) {
+  return size.is_constant() ? std::to_string(size.offset()) : "Offset(" + expr_source(size, "i64") + ")";
+}
+
+std::string epilogue_source(const Group& group, int width) {
+  const std::vector<Instruction>& program = group.program.code;
+  ScalarCode code(group, 1, width);
+  std::string members, names, unpacking;
+  for (int i = 0; i < std::ssize(program); ++i) {
+    if (program[i].code != Code::Load || depends_on(program[i].index, Atom::Kind::Value)) continue;
+    for (const auto& [type, name] : code.fetch(i, 0)) {
+      members += fmt::format(" {} {};", type, name);
+      names += name + ", ";
+      unpacking += fmt::format("  const auto& {0} = loaded.{0};\n", name);
+    }
+  }
+  const std::string loads = code.take_text();
+  for (int i = 0; i < std::ssize(program); ++i) {
+    if (program[i].code == Code::Accumulator) {
+      for (int lane = 0; lane < width; ++lane) code.define(i, lane, fmt::format("sums[{}]", lane));
+    }
+    if (program[i].writes() || program[i].code == Code::Check) code.effect(i, 0, "true");
+  }
+  return fmt::format(R"(struct Epilogue {{
+static constexpr int kWidth = {0};
+struct Loaded {{{1} }};
+static INLINE Loaded load(const Operands& p, Offset row, Offset column) {{
+  {2}
+{3}  return {{{4}}};
+}}
+static INLINE void finish(const Operands& p, Offset row, Offset column, const Loaded& loaded, const float (&sums)[kWidth]) {{
+  {2}
+{5}{6}}}
+}};
+)",
+                     width, members, "const Offset i0 = row, i1 = plain_div(column, Offset(kWidth));", loads, names,
+                     unpacking, code.take_text());
+}
+
+}  // namespace cupola::cuda

@@ -1,0 +1,26 @@
+// The CUDA source of a loop nest.
+#pragma once
+
+#include <string>
+
+#include "fuse/group.hpp"
+
+namespace cupola::cuda {
+
+// How a nest is spread over threads. All counts are powers of two.
+struct LoopMapping {
+  int vector_axis = -1;  // each thread takes `width` neighbours along it; `width` divides its extent
+  int width = 1;
+  int threads = 128;
+  int sharers = 1;  // threads that share the inner axes of one outer position
+  // Sharers are neighbouring threads where memory runs along an inner axis. Otherwise outer positions are.
+  bool sharers_adjacent = true;
+
+  // The extents of the loops, with the vector axis counted in vectors.
+  Shape loops_of(const Program& program) const;
+};
+
+// Defines the kernel "loops", which takes an Operands, for ceil(outer positions * sharers / threads) blocks.
+std::string loop_source(const Group& group, const LoopMapping& mapping);
+
+}  // namespace cupola::cuda

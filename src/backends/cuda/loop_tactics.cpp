@@ -1,0 +1,106 @@
+// Chooses how loop nests are spread over threads.
+#include <algorithm>
+#include <bit>
+
+#include "backends/cuda/codegen.hpp"
+#include "backends/cuda/loop_source.hpp"
+#include "backends/cuda/tactics.hpp"
+#include "fuse/program.hpp"
+#include "ir/error.hpp"
+
+namespace cupola::cuda {
+namespace {
+
+class LoopKernel final : public CudaKernel {
+ public:
+  LoopKernel(const Gpu& gpu, Group group, const LoopMapping& mapping)
+      : group_(std::move(group)),
+        function_(compile(gpu, loop_source(group_, mapping), "loops")),
+        threads_(mapping.threads) {
+    const Shape loops = mapping.loops_of(group_.program);
+    blocks_ = ceil_div(element_count(std::span(loops).first(group_.program.outer)), mapping.threads / mapping.sharers);
+  }
+
+  void enqueue(Launcher& launcher, const Call& call) const override {
+    Arguments arguments;
+    add_operands(arguments, group_, launcher, call);
+    launcher.launch(*function_, {{static_cast<unsigned>(evaluate(blocks_, call.sizes)), 1, 1}, threads_}, arguments);
+  }
+
+ private:
+  Group group_;
+  std::shared_ptr<const Function> function_;
+  unsigned threads_;
+  Expr blocks_;
+};
+
+int power_of_two(int64_t at_least, int most) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(at_least, 1, most))));
+}
+
+// Enough lanes that the narrowest contiguous access moves 16 bytes.
+int vector_width(const Group& group, int axis) {
+  size_t narrowest = 16;
+  for (const Instruction& instruction : group.program.code) {
+    if (instruction.slot < 0 || !depends_on(instruction.index, Atom::Kind::Axis, axis)) continue;
+    narrowest = std::min(narrowest, size_of(group.slots[instruction.slot].dtype));
+  }
+  int width = std::min(8, static_cast<int>(16 / narrowest));
+  while (width > 1 && !exact_div(group.program.loops[axis], width)) width /= 2;
+  return width;
+}
+
+std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes hints) {
+  const Program& program = group.program;
+  LoopMapping base;
+  if (program.rank() > 0) {
+    base.sharers_adjacent = program.outer == 0 || memory_order(program).back() >= program.outer;
+    base.vector_axis = base.sharers_adjacent ? program.rank() - 1 : program.outer - 1;
+    base.width = vector_width(group, base.vector_axis);
+  }
+  const Shape loops = base.loops_of(program);
+  const int64_t outer = evaluate(element_count(std::span(loops).first(program.outer)), hints);
+  const int64_t inner = evaluate(element_count(std::span(loops).subspan(program.outer)), hints);
+  const int64_t busy_threads = int64_t{gpu.multiprocessors} * 512;
+  std::vector<LoopMapping> mappings;
+  const auto offer = [&](int sharers) {
+    if (std::any_of(mappings.begin(), mappings.end(),
+                    [&](const LoopMapping& known) { return known.sharers == sharers; }))
+      return;
+    LoopMapping& mapping = mappings.emplace_back(base);
+    mapping.sharers = sharers;
+    // Small blocks spread a small problem over more multiprocessors. Four neighbours make a load worth its sectors.
+    mapping.threads = power_of_two(outer * sharers / gpu.multiprocessors / 2, 256);
+    mapping.threads = std::max({mapping.threads, 32, sharers * (base.sharers_adjacent ? 1 : 4)});
+  };
+  if (base.sharers_adjacent) {
+    offer(power_of_two((inner + 3) / 4, 1024));
+    offer(outer * inner < 4 * busy_threads ? power_of_two(inner, 1024) : power_of_two((inner + 7) / 8, 256));
+  } else {
+    const int to_fill = power_of_two(std::min(inner / 8, busy_threads / std::max<int64_t>(outer, 1)), 256);
+    offer(to_fill);
+    offer(power_of_two(std::min<int64_t>(inner / 4, int64_t{4} * to_fill), 8));
+  }
+  return mappings;
+}
+
+}  // namespace
+
+void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
+  if (problem.group.program.code.empty()) return;
+  const bool has_core = !std::holds_alternative<std::monostate>(problem.group.core);
+  const auto group = std::make_shared<const Group>(has_core ? as_loops(problem.group) : problem.group);
+  for (const LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {
+    tactics.push_back(
+        {fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers),
+         [gpu = problem.gpu, group, mapping] { return std::make_shared<LoopKernel>(gpu, *group, mapping); }, has_core});
+    if (has_core) return;
+  }
+}
+
+std::shared_ptr<const CudaKernel> build_loop_kernel(const Problem& problem) {
+  return std::make_shared<LoopKernel>(problem.gpu, problem.group,
+                                      mappings_for(problem.gpu, problem.group, problem.hints)[0]);
+}
+
+}  // namespace cupola::cuda
