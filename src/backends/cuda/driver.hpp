@@ -36,6 +36,7 @@ namespace cupola::cuda {
   X(cuMemHostGetDevicePointer, 3020)          \
   X(cuMemFreeHost, 2000)                      \
   X(cuMemcpyHtoDAsync, 3020)                  \
+  X(cuMemsetD8Async, 3020)                    \
   X(cuMemcpyDtoHAsync, 3020)                  \
   X(cuStreamCreate, 2000)                     \
   X(cuStreamDestroy, 4000)                    \
@@ -86,6 +87,11 @@ inline void check(CUresult status, std::string_view what) {
 
 // Calls a driver function, and throws an error that names it.
 #define CUPOLA_CU(name, ...) ::cupola::cuda::check(::cupola::cuda::driver().name(__VA_ARGS__), #name)
+
+inline CUdeviceptr to_address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+inline void* to_pointer(CUdeviceptr address) {
+  return reinterpret_cast<void*>(static_cast<uintptr_t>(address));  // NOLINT(performance-no-int-to-ptr)
+}
 
 constexpr int kOldestArch = 75;
 

@@ -56,6 +56,11 @@ struct LibraryInfo {
   std::string path;
 };
 
+// "9.14.1", from 91401.
+inline std::string dotted_version(size_t version) {
+  return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
 // A library's functions, or why it did not open. It is tried once.
 template <class Api>
 class Opened {

@@ -15,6 +15,9 @@ struct Problem {
 
 // Every tactic for the problem, in the order that Backend::tactics asks for.
 std::vector<Tactic> all_tactics(const Problem& problem);
+// CUPOLA_CUDA_TACTICS: prefixes of the names of families or tactics to leave out, as in "-hopper,-cudnn".
+// The reference tactic always stays.
+std::string left_out_tactics();
 
 // Generated loop nests: any group without a core, and MatMul and Conv groups as the reference.
 void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics);
@@ -29,6 +32,7 @@ void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tact
 // MatMul and Conv on wgmma and TMA.
 void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_cublaslt_tactics(const Problem& problem, std::vector<Tactic>& tactics);
-void add_cudnn_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_cudnn_conv_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_cudnn_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 
 }  // namespace cupola::cuda
