@@ -68,7 +68,7 @@ class CudaBackend final : public Backend {
                        left_out_tactics());
   }
 
-  Target target() const override { return {.depth_alignment_bytes = 16}; }
+  Target target() const override { return kTarget; }
   bool is_asynchronous() const override { return true; }
 
   std::vector<Tactic> tactics(const Group& group, Sizes hints) override {
