@@ -1,0 +1,150 @@
+#include "backends/cpu/backend.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <limits>
+#include <new>
+
+#include "backends/cpu/kernel.hpp"
+#include "ir/error.hpp"
+#include "platform/parallel.hpp"
+
+namespace cupola::cpu {
+namespace {
+
+Memory allocate_aligned(size_t bytes) {
+  constexpr std::align_val_t kAlignment{256};
+  void* data = operator new(std::max<size_t>(bytes, 1), kAlignment, std::nothrow);
+  if (!data) fail(ErrorKind::OutOfMemory, "cannot allocate {} bytes of host memory", bytes);
+  return {data, [](void* held) { operator delete(held, kAlignment); }};
+}
+
+// A kernel that needs nothing but its group.
+class PlainKernel final : public CpuKernel {
+ public:
+  using MakeJob = std::unique_ptr<Job> (*)(const Group&, Sizes);
+
+  PlainKernel(Group group, MakeJob make_job) : group_(std::move(group)), make_job_(make_job) {}
+  std::unique_ptr<Job> bind(Sizes sizes) const override { return make_job_(group_, sizes); }
+
+ private:
+  Group group_;
+  MakeJob make_job_;
+};
+
+// What the jobs of one queue share.
+class Executor {
+ public:
+  void run(const Job& job, void* const* slots, void* workspace) {
+    if (const auto bytes = static_cast<size_t>(round_up(static_cast<int64_t>(job.scratch_bytes()), 256));
+        bytes > scratch_stride_) {
+      scratch_ = allocate_aligned(bytes * thread_count());
+      scratch_stride_ = bytes;
+    }
+    job.run({slots, static_cast<std::byte*>(workspace), static_cast<std::byte*>(scratch_.get()), scratch_stride_,
+             &index_error_});
+  }
+  bool take_index_error() { return index_error_.exchange(false); }
+
+ private:
+  Memory scratch_;
+  size_t scratch_stride_ = 0;
+  std::atomic<bool> index_error_{false};
+};
+
+class CpuSequence final : public Sequence {
+ public:
+  CpuSequence(std::shared_ptr<Executor> executor, std::span<const Launch> launches, Sizes sizes)
+      : executor_(std::move(executor)) {
+    for (const Launch& launch : launches) jobs_.push_back(static_cast<const CpuKernel*>(launch.kernel)->bind(sizes));
+  }
+
+  void run(std::span<const Launch> launches, Stream /*stream*/) override {
+    for (size_t i = 0; i < jobs_.size(); ++i)
+      executor_->run(*jobs_[i], launches[i].slots.data(), launches[i].workspace);
+  }
+
+ private:
+  std::shared_ptr<Executor> executor_;
+  std::vector<std::unique_ptr<Job>> jobs_;
+};
+
+class CpuQueue final : public Queue {
+ public:
+  bool begin(Stream /*stream*/) override { return true; }
+  void end(Stream /*stream*/) override {}
+  std::unique_ptr<Sequence> prepare(std::span<const Launch> launches, Sizes sizes) override {
+    return std::make_unique<CpuSequence>(executor_, launches, sizes);
+  }
+  bool take_index_error() override { return executor_->take_index_error(); }
+
+ private:
+  std::shared_ptr<Executor> executor_ = std::make_shared<Executor>();
+};
+
+class CpuBackend final : public Backend {
+ public:
+  std::string name() const override { return "cpu"; }
+  std::string fingerprint() const override { return fmt::format("cpu {}", vector_routines().instruction_set); }
+  Target target() const override { return {}; }
+  bool is_asynchronous() const override { return false; }
+
+  // Each kind of group has one kernel, which adapts to its sizes, so there is nothing to time.
+  std::vector<Tactic> tactics(const Group& group, Sizes /*hints*/) override {
+    const auto plain = [&group](const char* name, PlainKernel::MakeJob make_job) -> std::vector<Tactic> {
+      return {{name, [&group, make_job] { return std::make_shared<PlainKernel>(group, make_job); }}};
+    };
+    if (std::holds_alternative<std::monostate>(group.core)) return plain("loops", make_loop_job);
+    if (std::holds_alternative<AttentionCore>(group.core)) return plain("attention", make_attention_job);
+    if (std::holds_alternative<ScanCore>(group.core)) return plain("scan", make_scan_job);
+    if (std::holds_alternative<SortCore>(group.core)) return plain("sort", make_sort_job);
+    if (compute_type(group.slots[operands_of(group.core)[0]->slot].dtype) == DType::F32) {
+      return {{"packed", [&group] { return make_product_kernel(group); }}};
+    }
+    return {{"loops", [&group] { return std::make_shared<PlainKernel>(as_loops(group), make_loop_job); }}};
+  }
+
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<CpuQueue>(); }
+
+  // The least of a few runs, since other processes only ever add to a time.
+  double time(std::span<const Launch> launches, Sizes sizes) override {
+    const auto sequence = CpuQueue().prepare(launches, sizes);
+    double least = std::numeric_limits<double>::infinity(), spent = 0;
+    for (int run = 0; run < 2 || (run < 10 && spent < 0.01); ++run) {
+      const auto start = std::chrono::steady_clock::now();
+      sequence->run(launches, nullptr);
+      const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      least = std::min(least, seconds);
+      spent += seconds;
+    }
+    return least;
+  }
+
+  Memory allocate(size_t bytes) override { return allocate_aligned(bytes); }
+  void upload(void* to, const void* from, size_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  void download(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
+
+  void copy(StridedMemory to, StridedMemory from, std::span<const int64_t> shape, size_t element_bytes,
+            Stream /*stream*/) override {
+    const DType bits = element_bytes == 1   ? DType::U8
+                       : element_bytes == 2 ? DType::I16
+                       : element_bytes == 4 ? DType::I32
+                                            : DType::I64;
+    const auto window = [&](const StridedMemory& memory) {
+      return Window{0, bits, 0, {shape.begin(), shape.end()}, {memory.strides.begin(), memory.strides.end()}};
+    };
+    void* const slots[] = {to.data, from.data};
+    Executor().run(*make_copy_job(window(to), window(from)), slots, nullptr);
+  }
+
+  void synchronize(Stream /*stream*/) override {}
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> make_backend() { return std::make_shared<CpuBackend>(); }
+
+}  // namespace cupola::cpu

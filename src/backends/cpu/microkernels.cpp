@@ -1,0 +1,161 @@
+// Compiled once for each instruction set.
+#include "backends/cpu/microkernels.hpp"
+
+#include <array>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "backends/cpu/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/microkernels.cpp"
+#include <hwy/foreach_target.h>
+// The others must follow that.
+#include <hwy/cache_control.h>
+
+#include "backends/cpu/vector_math-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace cupola::cpu::HWY_NAMESPACE {
+namespace {
+
+// The totals, one row of weights and one broadcast must fit the vector registers: 32 of them, or 16.
+constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+
+template <int kRows, int kVectors>
+struct Totals {
+  Vector at[kRows][kVectors];
+
+  HWY_INLINE void clear() {
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) at[r][v] = hn::Zero(Floats());
+    }
+  }
+
+  // Adding blocks of a long sum at their ends, rather than continuing from them, also keeps it accurate.
+  HWY_INLINE void write(float* result, int64_t stride, bool accumulate) const {
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        float* out = result + r * stride + v * kLanes;
+        store(accumulate ? hn::Add(at[r][v], load(out)) : at[r][v], out);
+      }
+    }
+  }
+};
+
+template <int kRows, int kVectors>
+struct Dense {
+  static void run(const ProductTile& tile) {
+    Totals<kRows, kVectors> totals;
+    totals.clear();
+    const float* panel = tile.panel;
+    const std::byte* upcoming = tile.upcoming;
+    const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
+    for (int64_t tap = 0; tap < tile.taps; ++tap) {
+      const float* runs[kRows];
+      HWY_UNROLL(8)
+      for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
+      for (int64_t k = 0; k < depth; ++k, panel += kVectors * kLanes, upcoming += upcoming_step) {
+        hwy::Prefetch(upcoming);
+        Vector weights[kVectors];
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
+        HWY_UNROLL(8)
+        for (int r = 0; r < kRows; ++r) {
+          const Vector x = splat(runs[r][k]);
+          HWY_UNROLL(8)
+          for (int v = 0; v < kVectors; ++v) totals.at[r][v] = hn::MulAdd(x, weights[v], totals.at[r][v]);
+        }
+      }
+    }
+    totals.write(tile.result, tile.result_stride, tile.accumulate);
+  }
+};
+
+template <int kRows, int kVectors>
+struct Depthwise {
+  static void run(const ProductTile& tile) {
+    Totals<kRows, kVectors> totals;
+    totals.clear();
+    const float* panel = tile.panel;
+    const int64_t last = tile.columns - (kVectors - 1) * kLanes;
+    for (int64_t tap = 0; tap < tile.taps; ++tap, panel += kVectors * kLanes) {
+      Vector weights[kVectors];
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
+      HWY_UNROLL(8)
+      for (int r = 0; r < kRows; ++r) {
+        const float* run = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) {
+          const Vector x = load(run + v * kLanes, v + 1 < kVectors ? kLanes : last);
+          totals.at[r][v] = hn::MulAdd(x, weights[v], totals.at[r][v]);
+        }
+      }
+    }
+    totals.write(tile.result, tile.result_stride, tile.accumulate);
+  }
+};
+
+template <template <int, int> class Kernel, int... kShapes>
+HWY_INLINE void run_shape(const ProductTile& tile, std::integer_sequence<int, kShapes...> /*all*/) {
+  static constexpr std::array kTable = {Kernel<kShapes / kPanelVectors + 1, kShapes % kPanelVectors + 1>::run...};
+  kTable[(tile.rows - 1) * kPanelVectors + (tile.columns - 1) / kLanes](tile);
+}
+
+template <template <int, int> class Kernel>
+void run_tile(const ProductTile& tile) {
+  run_shape<Kernel>(tile, std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+}
+
+// The row has room for whole vectors.
+float softmax_step(float* scores, int64_t count, float& greatest, float& sum) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const int64_t padded = round_up(count, kLanes);
+  std::fill(scores + count, scores + padded, -kInfinity);
+  // A NaN is passed over here, and spoils the sum below.
+  Vector best = splat(greatest);
+  for (int64_t c = 0; c < padded; c += kLanes) {
+    const Vector x = load(scores + c);
+    best = hn::IfThenElse(hn::Gt(x, best), x, best);
+  }
+  const float before = std::exchange(greatest, hn::GetLane(hn::MaxOfLanes(Floats(), best)));
+  const float shift = greatest == -kInfinity ? 0 : greatest;
+  Vector total = splat(0);
+  for (int64_t c = 0; c < padded; c += kLanes) {
+    const Vector x = hn::Sub(load(scores + c), splat(shift));
+    // Smaller weights could make subnormal products, which are slow, and cannot show beside the greatest, which is 1.
+    const auto negligible = hn::Lt(x, splat(-70));
+    const Vector weight = hn::IfThenZeroElse(negligible, exp_in_range(hn::IfThenZeroElse(negligible, x)));
+    store(weight, scores + c);
+    total = hn::Add(total, weight);
+  }
+  const float shrink = before == -kInfinity ? 0 : std::exp(before - shift);
+  sum = sum * shrink + sum_of_lanes(total);
+  return shrink;
+}
+
+}  // namespace
+
+const Microkernels* microkernel_table() {
+  static const Microkernels table = {kLanes, kPanelVectors * kLanes, run_tile<Dense>, run_tile<Depthwise>,
+                                     softmax_step};
+  return &table;
+}
+
+}  // namespace cupola::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace cupola::cpu {
+
+HWY_EXPORT(microkernel_table);
+const Microkernels& microkernels() { return *HWY_DYNAMIC_DISPATCH(microkernel_table)(); }
+
+}  // namespace cupola::cpu
+#endif

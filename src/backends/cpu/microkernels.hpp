@@ -1,0 +1,55 @@
+// The inner loops of matrix products, convolutions and attention, and the layout of their weights.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "backends/cpu/routines.hpp"
+
+namespace cupola::cpu {
+
+constexpr int64_t kTileRows = 6;
+
+// A tile of a product that stays in registers: up to kTileRows rows, by one panel of packed weights.
+// Each row of the left operand is a list of runs ("taps"), which lets a convolution read its input in place.
+struct ProductTile {
+  const float* const* runs;  // runs[row * runs_stride + tap]
+  int64_t runs_stride;
+  int64_t run_offset;  // added to each of those
+  int64_t taps, depth;
+  const float* panel;  // [taps * depth, columns rounded up to whole vectors]
+  int64_t rows, columns;
+  float* result;  // has room for whole vectors
+  int64_t result_stride;
+  bool accumulate = false;
+  // Weights that will be needed next, of which each step of the loop fetches a few bytes.
+  const std::byte* upcoming = nullptr;
+  int64_t upcoming_step = 0;
+};
+
+struct Microkernels {
+  int64_t lanes;
+  int64_t panel_columns;
+  // result[r][c] = the sum over taps and k of run[k] * panel[tap, k][c].
+  void (*multiply)(const ProductTile& tile);
+  // result[r][c] = the sum over taps of run[c] * panel[tap][c].
+  void (*multiply_depthwise)(const ProductTile& tile);
+  // One step of a softmax that sees its row in pieces. It replaces the scores by their exponentials relative to the new
+  // greatest score, updates `greatest` and `sum`, and returns the factor by which earlier exponentials shrink.
+  float (*softmax_step)(float* scores, int64_t count, float& greatest, float& sum);
+
+  // Packed weights are one panel after another, each [depth, width]. Only the last may be narrower.
+  int64_t panel_width(int64_t column, int64_t columns) const {
+    return std::min(panel_columns, round_up(columns - column, lanes));
+  }
+  int64_t packed_count(int64_t depth, int64_t columns) const { return depth * round_up(columns, lanes); }
+};
+const Microkernels& microkernels();
+
+// Packs the panel that starts at `column` of `weights`, which is [depth, columns] with any strides, into its place.
+void pack_panel(const Microkernels& kernels, const Block& weights, DType dtype, int64_t depth, int64_t columns,
+                int64_t column, float* packed);
+// Copies a block of a narrow float or F32, with any strides, into rows of F32.
+void widen_block(const Block& to, const Block& from, DType dtype, int64_t rows, int64_t columns);
+
+}  // namespace cupola::cpu

@@ -1,0 +1,157 @@
+#include "backends/cpu/product.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace cupola::cpu {
+namespace {
+
+// Shorter runs than this spend more time finding their inputs than multiplying them.
+constexpr int64_t kShortRun = 16;
+
+bool is_depthwise(const ConvCore& conv) {
+  return conv.attr.groups > 1 && conv.weight.shape.back() == 1 && conv.weight.shape.front() == conv.attr.groups;
+}
+
+// Plans a dense F32 copy of the input, with room for padding round its axes from the second on.
+// Returns the copy's window with that padding in it.
+Window stage(Product& product, const std::vector<int64_t>& before = {}, const std::vector<int64_t>& after = {}) {
+  Window padded{.shape = product.input.shape};
+  for (size_t i = 0; i < before.size(); ++i) padded.shape[i + 1] += before[i] + after[i];
+  padded.strides.resize(padded.shape.size());
+  product.staged_count = 1;
+  for (size_t axis = padded.shape.size(); axis-- > 0;) {
+    padded.strides[axis] = product.staged_count;
+    product.staged_count *= padded.shape[axis];
+  }
+  product.staged = Window{.shape = product.input.shape, .strides = padded.strides};
+  for (size_t i = 0; i < before.size(); ++i) product.staged->offset += before[i] * padded.strides[i + 1];
+  return padded;
+}
+
+void describe_matmul(Product& product) {
+  Window a = product.input;
+  const int64_t batches = a.shape[0], rows = a.shape[1];
+  product.depth = a.shape[2];
+  if (a.dtype != DType::F32 || (product.depth > 1 && a.strides[2] != 1)) a = stage(product);
+  product.axes[3] = {rows, rows, a.strides[1]};
+  if (product.parts == 1) product.axes[0] = {batches, batches, a.strides[0]};
+  product.part_input_step = a.strides[0];
+  product.part_row_step = rows;
+}
+
+void describe_conv(Product& product, const ConvCore& conv, Sizes sizes) {
+  const ConvAttr& attr = conv.attr;
+  const std::vector<int64_t> filter = evaluate(conv.weight.shape, sizes), output = evaluate(conv.output, sizes);
+  const size_t spatial = attr.stride.size();
+  product.depthwise = is_depthwise(conv);
+  product.depth = filter.back();
+  product.part_input_step = product.depth;
+  product.part_column_step = product.columns;
+
+  // With few channels, the taps along the last axis join into one run, in a copy that holds the padding.
+  const bool joins = attr.groups == 1 && product.depth < kShortRun && filter[spatial] > 1 && attr.dilation.back() == 1;
+  Window x = product.input;
+  if (joins) {
+    x = stage(product, attr.pad_before, attr.pad_after);
+  } else if (x.dtype != DType::F32) {
+    x = stage(product);
+  }
+  product.axes[0] = {output[0], output[0], x.strides[0]};
+  for (size_t i = 0; i < spatial; ++i) {
+    product.axes[4 - spatial + i] = {output[i + 1],
+                                     x.shape[i + 1],
+                                     x.strides[i + 1],
+                                     filter[i + 1],
+                                     attr.stride[i],
+                                     attr.dilation[i],
+                                     joins ? 0 : attr.pad_before[i]};
+  }
+  if (joins) product.depth *= std::exchange(product.axes[3].taps, 1);
+}
+
+}  // namespace
+
+Window weights_of(const Group& group, Sizes sizes) {
+  if (const auto* matmul = std::get_if<MatMulCore>(&group.core)) {
+    Window b = Window::of(matmul->b, group, sizes);
+    if (b.strides[0] == 0) b.shape[0] = 1;
+    return b;
+  }
+  const auto& conv = std::get<ConvCore>(group.core);
+  Window weight = Window::of(conv.weight, group, sizes);
+  const int64_t parts = is_depthwise(conv) ? 1 : conv.attr.groups, columns = weight.shape[0] / parts;
+  const int64_t depth = evaluate(element_count(std::span(conv.weight.shape).subspan(1)), sizes);
+  weight.shape = {parts, columns, depth};
+  weight.strides = {columns * depth, depth, 1};
+  return weight;
+}
+
+Product describe_product(const Group& group, Sizes sizes) {
+  Product product;
+  product.weights = weights_of(group, sizes);
+  product.parts = product.weights.shape[0];
+  product.columns = product.weights.shape[1];
+  if (const auto* conv = std::get_if<ConvCore>(&group.core)) {
+    product.input = Window::of(conv->x, group, sizes);
+    describe_conv(product, *conv, sizes);
+  } else {
+    product.input = Window::of(std::get<MatMulCore>(group.core).a, group, sizes);
+    describe_matmul(product);
+  }
+  return product;
+}
+
+RunFinder::RunFinder(const Product& product) : axes_(product.axes), tap_offsets_{0} {
+  for (const SlidingAxis& axis : axes_) {
+    std::vector<int64_t> offsets;
+    for (const int64_t start : tap_offsets_) {
+      for (int64_t tap = 0; tap < axis.taps; ++tap) offsets.push_back(start + tap * axis.dilation * axis.memory_stride);
+    }
+    tap_offsets_ = std::move(offsets);
+  }
+}
+
+void RunFinder::find(const float* input, const float* zeros, int64_t first_row, int64_t rows,
+                     const float** runs) const {
+  std::array<int64_t, 4> output{};
+  for (int i = 3; i >= 0; --i) {
+    output[i] = first_row % axes_[i].outputs;
+    first_row /= axes_[i].outputs;
+  }
+  const auto taps = static_cast<int64_t>(tap_offsets_.size());
+  const SlidingAxis last = axes_[3];
+  const int64_t* offsets = tap_offsets_.data();
+  const auto inside = [&](int i, int64_t tap) {
+    const int64_t at = output[i] * axes_[i].stride - axes_[i].pad + tap * axes_[i].dilation;
+    return at >= 0 && at < axes_[i].inputs;
+  };
+  // One line of outputs at a time, along the last axis.
+  while (rows > 0) {
+    const int64_t count = std::min(rows, last.outputs - output[3]);
+    int64_t line = 0;
+    for (int i = 0; i < 3; ++i) line += (output[i] * axes_[i].stride - axes_[i].pad) * axes_[i].memory_stride;
+    for (int64_t row = 0; row < count; ++row, ++output[3]) {
+      const int64_t start = line + (output[3] * last.stride - last.pad) * last.memory_stride;
+      const float** out = runs + row * taps;
+      for (int64_t tap = 0; tap < taps; ++tap) out[tap] = input + (start + offsets[tap]);
+      if (inside(3, 0) && inside(3, last.taps - 1)) continue;
+      for (int64_t x = 0; x < last.taps; ++x) {
+        if (inside(3, x)) continue;
+        for (int64_t tap = x; tap < taps; tap += last.taps) out[tap] = zeros;
+      }
+    }
+    for (int64_t z = 0, tap = 0; z < axes_[1].taps; ++z) {
+      for (int64_t y = 0; y < axes_[2].taps; ++y, tap += last.taps) {
+        if (inside(1, z) && inside(2, y)) continue;
+        for (int64_t row = 0; row < count; ++row) std::fill_n(runs + row * taps + tap, last.taps, zeros);
+      }
+    }
+    runs += count * taps;
+    rows -= count;
+    output[3] = 0;
+    for (int i = 2; i >= 0 && ++output[i] == axes_[i].outputs; --i) output[i] = 0;
+  }
+}
+
+}  // namespace cupola::cpu

@@ -1,0 +1,55 @@
+// Matrix products and convolutions, described as one kind of work.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "backends/cpu/kernel.hpp"
+#include "backends/cpu/microkernels.hpp"
+
+namespace cupola::cpu {
+
+// One of the axes that a product's rows are counted over: the batch, or a direction in which a filter slides.
+struct SlidingAxis {
+  int64_t outputs = 1, inputs = 1;
+  int64_t memory_stride = 0;
+  int64_t taps = 1, stride = 1, dilation = 1, pad = 0;
+};
+
+// `parts` independent products (the batches of a matmul, or the groups of a convolution) of one shape.
+// A row of the left operand is one run of `depth` contiguous floats for each tap of the filter.
+struct Product {
+  int64_t parts = 1, columns = 0, depth = 0;
+  std::array<SlidingAxis, 4> axes;
+  bool depthwise = false;  // each column has its own run, and `depth` is 1
+  // How far each part lies from the one before.
+  int64_t part_input_step = 0, part_row_step = 0, part_column_step = 0;
+
+  Window input;
+  // Where the input cannot be read in place, it is first copied to this window on zeroed workspace.
+  std::optional<Window> staged;
+  int64_t staged_count = 0;
+  Window weights;  // [parts, columns, taps * depth]
+
+  int64_t rows() const { return axes[0].outputs * axes[1].outputs * axes[2].outputs * axes[3].outputs; }
+  int64_t taps() const { return axes[1].taps * axes[2].taps * axes[3].taps; }
+};
+
+Product describe_product(const Group& group, Sizes sizes);
+// The shape of the weights alone, which needs no sizes where they are constant.
+Window weights_of(const Group& group, Sizes sizes);
+
+// Finds the runs that make up rows of a product.
+class RunFinder {
+ public:
+  explicit RunFinder(const Product& product);
+  // Fills runs[row][tap]. Taps that fall in the padding get `zeros`.
+  void find(const float* input, const float* zeros, int64_t first_row, int64_t rows, const float** runs) const;
+
+ private:
+  std::array<SlidingAxis, 4> axes_;
+  std::vector<int64_t> tap_offsets_;
+};
+
+}  // namespace cupola::cpu

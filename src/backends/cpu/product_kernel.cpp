@@ -1,0 +1,280 @@
+// Runs a Product on the microkernels, a block at a time, and its epilogue on each strip while that is in cache.
+#include <algorithm>
+#include <cstring>
+
+#include "backends/cpu/product.hpp"
+#include "backends/cpu/tile_program.hpp"
+#include "ir/error.hpp"
+#include "platform/parallel.hpp"
+
+namespace cupola::cpu {
+namespace {
+
+// A block of weights is used from the second-level cache while the next one arrives there.
+constexpr int64_t kWeightBlockFloats = 48 * 1024;
+// It alone decides the order of each sum, so results do not depend on the number of threads.
+constexpr int64_t kDepthBlock = 768;
+constexpr int64_t kMostBlockRows = 48 * kTileRows;
+constexpr int64_t kMostBlockColumns = 256;
+constexpr int64_t kStripFloats = 3072;
+constexpr int64_t kLeastBlockWork = 1 << 19;  // multiplications; a few microseconds
+
+void pack_weights(const Microkernels& kernels, const Window& weights, const void* slot, float* packed) {
+  const int64_t columns = weights.shape[1], depth = weights.shape[2];
+  const int64_t panels = divide_up(columns, kernels.panel_columns);
+  parallel_runs(weights.shape[0] * panels, 4 * depth * kernels.panel_columns, [&](int64_t first, int64_t last, int) {
+    for (int64_t i = first; i < last; ++i) {
+      const int64_t part = i / panels, start = weights.offset + part * weights.strides[0];
+      void* data = Block{const_cast<void*>(slot)}.from(0, start, size_of(weights.dtype)).data;
+      pack_panel(kernels, {data, weights.strides[2], weights.strides[1]}, weights.dtype, depth, columns,
+                 i % panels * kernels.panel_columns, packed + part * kernels.packed_count(depth, columns));
+    }
+  });
+}
+
+size_t packed_bytes(const Microkernels& kernels, const Window& weights) {
+  return weights.shape[0] * kernels.packed_count(weights.shape[2], weights.shape[1]) * sizeof(float);
+}
+
+struct Workspace {
+  size_t staged, weights, bytes;
+};
+
+Workspace workspace_of(const Microkernels& kernels, const Product& product, bool prepacked) {
+  Layout layout;
+  return {layout.reserve(product.staged_count * sizeof(float)),
+          layout.reserve(prepacked ? 0 : packed_bytes(kernels, product.weights)), layout.bytes()};
+}
+
+// A piece of the summed dimension: whole taps, or part of one.
+struct DepthBlock {
+  int64_t tap, taps, offset, depth;
+};
+
+std::vector<DepthBlock> split_depth(int64_t taps, int64_t depth) {
+  if (taps * depth == 0) return {{0, 0, 0, 0}};
+  const int64_t piece = divide_up(depth, divide_up(depth, kDepthBlock));
+  const int64_t together = divide_up(taps, divide_up(taps, std::max<int64_t>(kDepthBlock / depth, 1)));
+  std::vector<DepthBlock> blocks;
+  for (int64_t tap = 0; tap < taps; tap += together) {
+    for (int64_t k = 0; k < depth; k += piece) {
+      blocks.push_back({tap, std::min(together, taps - tap), k, std::min(piece, depth - k)});
+    }
+  }
+  return blocks;
+}
+
+class ProductJob final : public Job {
+ public:
+  ProductJob(const Microkernels& kernels, const Group& group, Sizes sizes, bool prepacked)
+      : kernels_(kernels),
+        product_(describe_product(group, sizes)),
+        finder_(product_),
+        prepacked_(prepacked),
+        workspace_(workspace_of(kernels, product_, prepacked)),
+        rows_(product_.rows()),
+        taps_(product_.taps()),
+        depth_blocks_(split_depth(taps_, product_.depth)),
+        zeros_(product_.depthwise ? product_.columns : product_.depth) {
+    choose_blocks();
+    epilogue_ = compile_tiles(with_sizes(group.program, sizes), group.slots, {0, 1, strip_rows_, block_columns_});
+    if (product_.staged) staging_ = make_copy_job(*product_.staged, product_.input);
+    Layout layout;
+    layout.reserve(epilogue_.scratch_bytes);
+    runs_offset_ = layout.reserve(block_rows_ * taps_ * sizeof(float*));
+    totals_offset_ =
+        layout.reserve((depth_blocks_.size() > 1 ? block_rows_ : strip_rows_) * block_columns_ * sizeof(float));
+    scratch_bytes_ = std::max(layout.bytes(), staging_ ? staging_->scratch_bytes() : 0);
+  }
+
+  size_t scratch_bytes() const override { return scratch_bytes_; }
+
+  void run(const Call& call) const override {
+    const auto* input = static_cast<const float*>(staging_ ? stage(call) : product_.input.block(call, 0, 0, 1).data);
+    void* weights = call.slots[product_.weights.slot];
+    if (!prepacked_) {
+      pack_weights(kernels_, product_.weights, weights, reinterpret_cast<float*>(call.workspace + workspace_.weights));
+      weights = call.workspace + workspace_.weights;
+    }
+    const int64_t blocks = product_.parts * row_blocks_ * column_blocks_;
+    const int64_t cost = block_rows_ * block_columns_ * (taps_ * product_.depth + 32) / 16;
+    parallel_runs(blocks, cost, [&](int64_t first, int64_t last, int thread) {
+      for (int64_t block = first; block < last; ++block) {
+        // A block to the right of the one before has the same runs.
+        const bool find_runs = block == first || block % column_blocks_ == 0;
+        run_block(call, call.scratch_of(thread), input, static_cast<const float*>(weights), block, find_runs);
+      }
+    });
+  }
+
+ private:
+  struct Place {
+    int64_t part, row, rows, column, columns;
+  };
+
+  void choose_blocks() {
+    const int64_t panel = kernels_.panel_columns, panels = divide_up(product_.columns, panel);
+    const int64_t tiles = divide_up(rows_, kTileRows);
+    const int64_t depth = std::max<int64_t>(depth_blocks_[0].taps * depth_blocks_[0].depth, 1);
+    column_blocks_ =
+        divide_up(panels, std::clamp<int64_t>(kWeightBlockFloats / (depth * panel), 1, kMostBlockColumns / panel));
+    // The table of runs should not crowd the caches either.
+    row_blocks_ = divide_up(
+        tiles, std::clamp<int64_t>(4096 / std::max<int64_t>(taps_, 1), kTileRows, kMostBlockRows) / kTileRows);
+    // Threads finish together if the blocks are many, or divide evenly among them.
+    const int64_t work = product_.parts * rows_ * product_.columns * (taps_ * product_.depth + 32);
+    const int64_t threads = thread_count();
+    for (;;) {
+      const int64_t blocks = product_.parts * row_blocks_ * column_blocks_;
+      const bool even = blocks % threads == 0 && panels % column_blocks_ == 0;
+      if (blocks >= (even ? 1 : 12) * threads || work < 2 * blocks * kLeastBlockWork) break;
+      if (column_blocks_ < panels && (rows_ < product_.columns || row_blocks_ == tiles) && !product_.depthwise) {
+        ++column_blocks_;
+      } else if (row_blocks_ < tiles) {
+        ++row_blocks_;
+      } else {
+        break;
+      }
+    }
+    block_rows_ = divide_up(tiles, row_blocks_) * kTileRows;
+    block_columns_ = std::min(divide_up(panels, column_blocks_) * panel, round_up(product_.columns, kernels_.lanes));
+    strip_rows_ = std::max<int64_t>(kStripFloats / (block_columns_ * kTileRows), 1) * kTileRows;
+  }
+
+  Place place_of(int64_t block) const {
+    const auto share = [](int64_t index, int64_t shares, int64_t total, int64_t unit) {
+      const int64_t units = divide_up(total, unit), begin = units * index / shares * unit;
+      return std::pair(begin, std::min(units * (index + 1) / shares * unit, total) - begin);
+    };
+    const auto [column, columns] =
+        share(block % column_blocks_, column_blocks_, product_.columns, kernels_.panel_columns);
+    const auto [row, rows] = share(block / column_blocks_ % row_blocks_, row_blocks_, rows_, kTileRows);
+    return {block / column_blocks_ / row_blocks_, row, rows, column, columns};
+  }
+
+  void* stage(const Call& call) const {
+    void* const slots[] = {call.workspace + workspace_.staged, call.slots[product_.input.slot]};
+    int64_t copied = 1;
+    for (const int64_t size : product_.input.shape) copied *= size;
+    if (copied < product_.staged_count) std::memset(slots[0], 0, product_.staged_count * sizeof(float));
+    Call copying = call;
+    copying.slots = slots;
+    staging_->run(copying);
+    return slots[0];
+  }
+
+  const float* panel_at(const float* weights, int64_t part, int64_t column, const DepthBlock& block) const {
+    const int64_t depth = taps_ * product_.depth;
+    return weights + part * kernels_.packed_count(depth, product_.columns) + column * depth +
+           (block.tap * product_.depth + block.offset) * kernels_.panel_width(column, product_.columns);
+  }
+
+  void run_block(const Call& call, std::byte* scratch, const float* input, const float* weights, int64_t block,
+                 bool find_runs) const {
+    const Place at = place_of(block);
+    const Place next = place_of((block + 1) % (product_.parts * row_blocks_ * column_blocks_));
+    auto* runs = reinterpret_cast<const float**>(scratch + runs_offset_);
+    auto* totals = reinterpret_cast<float*>(scratch + totals_offset_);
+    if (find_runs) finder_.find(input + at.part * product_.part_input_step, zeros_.data(), at.row, at.rows, runs);
+    TileRunner epilogue(epilogue_, call, scratch);
+    const auto multiply = product_.depthwise ? kernels_.multiply_depthwise : kernels_.multiply;
+    const int64_t stride = round_up(at.columns, kernels_.lanes), panel = kernels_.panel_columns;
+    // Between them, the tiles of a panel fetch the panel that will take its place, at most a cache line in each step.
+    const int64_t fetch_step = std::min<int64_t>(divide_up(panel * sizeof(float), divide_up(at.rows, kTileRows)), 64);
+
+    for (size_t d = 0; d < depth_blocks_.size(); ++d) {
+      const DepthBlock& depth = depth_blocks_[d];
+      const bool last = d + 1 == depth_blocks_.size();
+      const float* panels = panel_at(weights, at.part, at.column, depth);
+      const float* upcoming = last ? panel_at(weights, next.part, next.column, depth_blocks_[0])
+                                   : panel_at(weights, at.part, at.column, depth_blocks_[d + 1]);
+      ProductTile tile{.runs_stride = taps_, .taps = depth.taps, .depth = depth.depth, .result_stride = stride};
+      tile.accumulate = d > 0;
+      tile.upcoming_step = fetch_step;
+      for (int64_t strip = 0; strip < at.rows; strip += strip_rows_) {
+        const int64_t rows = std::min(strip_rows_, at.rows - strip);
+        float* strip_totals = totals + (depth_blocks_.size() > 1 ? strip * stride : 0);
+        for (int64_t c = 0; c < at.columns; c += panel) {
+          tile.columns = std::min(panel, at.columns - c);
+          tile.panel = c == 0 ? panels : panel_at(weights, at.part, at.column + c, depth);
+          tile.run_offset = product_.depthwise ? at.column + c : depth.offset;
+          for (int64_t r = 0; r < rows; r += tile.rows) {
+            // Two middling tiles keep the multipliers busier than a full one and a sliver.
+            tile.rows = rows - r <= kTileRows ? rows - r : std::min(kTileRows, (rows - r + 1) / 2);
+            tile.runs = runs + (strip + r) * taps_ + depth.tap;
+            tile.result = strip_totals + r * stride + c;
+            tile.upcoming = reinterpret_cast<const std::byte*>(upcoming + c * taps_ * product_.depth) +
+                            divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
+            multiply(tile);
+          }
+        }
+        if (!last) continue;
+        epilogue.run_epilogue({strip_totals, stride}, at.part * product_.part_row_step + at.row + strip, rows,
+                              at.part * product_.part_column_step + at.column, at.columns);
+      }
+    }
+  }
+
+  const Microkernels& kernels_;
+  Product product_;
+  RunFinder finder_;
+  bool prepacked_;
+  Workspace workspace_;
+  int64_t rows_, taps_;
+  std::vector<DepthBlock> depth_blocks_;
+  std::vector<float> zeros_;
+  int64_t row_blocks_ = 1, column_blocks_ = 1;
+  int64_t block_rows_ = 0, block_columns_ = 0, strip_rows_ = 0;  // the most that any has
+  TileProgram epilogue_;
+  std::unique_ptr<Job> staging_;
+  size_t runs_offset_ = 0, totals_offset_ = 0, scratch_bytes_ = 0;
+};
+
+class ProductKernel final : public CpuKernel {
+ public:
+  explicit ProductKernel(Group group) : kernels_(microkernels()), group_(std::move(group)) {
+    const auto operands = operands_of(group_.core);
+    const Operand& weights = *operands[1];
+    const auto loads_weights = [&](const Instruction& instruction) { return instruction.slot == weights.slot; };
+    const bool has_other_use =
+        operands[0]->slot == weights.slot || std::ranges::any_of(group_.program.code, loads_weights);
+    if (group_.slots[weights.slot].constant && !has_other_use &&
+        std::ranges::all_of(weights.shape, &Expr::is_constant) &&
+        std::ranges::all_of(weights.strides, &Expr::is_constant) && weights.offset.is_constant()) {
+      constant_weights_ = weights_of(group_, {});
+    }
+  }
+
+  size_t workspace_bytes(Sizes sizes) const override {
+    return workspace_of(kernels_, describe_product(group_, sizes), constant_weights_.has_value()).bytes;
+  }
+
+  std::optional<Packing> packing(int slot) const override {
+    if (!constant_weights_ || slot != constant_weights_->slot) return std::nullopt;
+    const Window& weights = *constant_weights_;
+    const std::string name = fmt::format("panels of {}: {}x{}x{} by {},{},{} from {}", kernels_.panel_columns,
+                                         weights.shape[0], weights.shape[1], weights.shape[2], weights.strides[0],
+                                         weights.strides[1], weights.strides[2], weights.offset);
+    return Packing{name, packed_bytes(kernels_, weights),
+                   [&kernels = kernels_, weights](const std::byte* from, std::byte* to) {
+                     pack_weights(kernels, weights, from, reinterpret_cast<float*>(to));
+                   }};
+  }
+
+  std::unique_ptr<Job> bind(Sizes sizes) const override {
+    return std::make_unique<ProductJob>(kernels_, group_, sizes, constant_weights_.has_value());
+  }
+
+ private:
+  const Microkernels& kernels_;
+  Group group_;
+  std::optional<Window> constant_weights_;
+};
+
+}  // namespace
+
+std::shared_ptr<const CpuKernel> make_product_kernel(const Group& group) {
+  return std::make_shared<ProductKernel>(group);
+}
+
+}  // namespace cupola::cpu

@@ -1,0 +1,131 @@
+// Vectors of floats: partial loads and stores, and functions accurate to a few units in the last place.
+// It is compiled once for each instruction set, hence Highway's toggling guard.
+#if defined(CUPOLA_VECTOR_MATH_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef CUPOLA_VECTOR_MATH_INL
+#undef CUPOLA_VECTOR_MATH_INL
+#else
+#define CUPOLA_VECTOR_MATH_INL
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+#include <cstring>
+
+HWY_BEFORE_NAMESPACE();
+namespace cupola::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Ints = hn::RebindToSigned<Floats>;
+using Vector = hn::Vec<Floats>;
+constexpr int64_t kLanes = hn::MaxLanes(Floats());
+
+HWY_INLINE Vector splat(float x) { return hn::Set(Floats(), x); }
+HWY_INLINE Vector load(const float* from) { return hn::LoadU(Floats(), from); }
+HWY_INLINE void store(Vector x, float* to) { hn::StoreU(x, Floats(), to); }
+
+// These touch only the first `count` elements. The other lanes load as zero.
+HWY_INLINE Vector load(const float* from, int64_t count) {
+  if (count == kLanes) return load(from);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(float));
+  return load(padded);
+#else
+  return hn::MaskedLoad(hn::FirstN(Floats(), count), Floats(), from);
+#endif
+}
+
+HWY_INLINE void store(Vector x, float* to, int64_t count) {
+  if (count == kLanes) return store(x, to);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float padded[kLanes];
+  store(x, padded);
+  std::memcpy(to, padded, count * sizeof(float));
+#else
+  hn::BlendedStore(x, hn::FirstN(Floats(), count), Floats(), to);
+#endif
+}
+
+HWY_INLINE float sum_of_lanes(Vector x) { return hn::GetLane(hn::SumOfLanes(Floats(), x)); }
+
+// Coefficients come lowest first. Those below are weighted minimax fits.
+HWY_INLINE Vector polynomial(Vector /*x*/, float last) { return splat(last); }
+template <class... Rest>
+HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
+  return hn::MulAdd(polynomial(x, rest...), x, splat(first));
+}
+
+// These leave a NaN as it is.
+HWY_INLINE Vector at_most(Vector x, float limit) { return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x); }
+HWY_INLINE Vector at_least(Vector x, float limit) { return hn::IfThenElse(hn::Lt(x, splat(limit)), splat(limit), x); }
+
+// Returns m, where exp(x) = m * 2^exponent.
+HWY_INLINE Vector exp_parts(Vector x, hn::Vec<Ints>& exponent) {
+  // Adding this rounds to an integer, which lands in the low bits.
+  const Vector rounder = splat(0x1.8p23f);
+  const Vector shifted = hn::MulAdd(x, splat(1.44269504f), rounder), n = hn::Sub(shifted, rounder);
+  exponent = hn::Sub(hn::BitCast(Ints(), shifted), hn::BitCast(Ints(), rounder));
+  // ln 2 in two parts, the first so short that its product with n is exact.
+  const Vector r = hn::MulAdd(n, splat(-1.42860677e-6f), hn::MulAdd(n, splat(-0x1.62e4p-1f), x));
+  return polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836890191f, 0.00139505067f);
+}
+
+HWY_INLINE Vector power_of_two(hn::Vec<Ints> exponent) {
+  return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::Add(exponent, hn::Set(Ints(), 127))));
+}
+
+// For NaN, and for x in [-87, 88], where the result is a normal number.
+HWY_INLINE Vector exp_in_range(Vector x) {
+  hn::Vec<Ints> exponent;
+  const Vector mantissa = exp_parts(x, exponent);
+  return hn::Mul(mantissa, power_of_two(exponent));
+}
+
+HWY_INLINE Vector exp_of(Vector x) {
+  hn::Vec<Ints> exponent;
+  // Underflow is slow on many processors, and masked scores would meet it all the time.
+  const auto vanishes = hn::Lt(x, splat(-104.0f));
+  const Vector mantissa = exp_parts(hn::IfThenZeroElse(vanishes, at_most(x, 89.0f)), exponent);
+  // Two factors reach the subnormals and infinity.
+  const auto half = hn::ShiftRight<1>(exponent);
+  const Vector partly = hn::Mul(mantissa, power_of_two(half));
+  return hn::IfThenZeroElse(vanishes, hn::Mul(partly, power_of_two(hn::Sub(exponent, half))));
+}
+
+HWY_INLINE Vector sigmoid_of(Vector x) { return hn::Div(splat(1), hn::Add(splat(1), exp_of(hn::Neg(x)))); }
+
+HWY_INLINE Vector tanh_of(Vector x) {
+  const Vector size = at_most(hn::Abs(x), 10.0f), square = hn::Mul(size, size);
+  const Vector series = polynomial(square, -0.333332837f, 0.133315146f, -0.0537451431f, 0.0206552185f, -0.00572163006f);
+  const Vector near_zero = hn::MulAdd(hn::Mul(series, square), size, size);
+  const Vector beyond = hn::Sub(splat(1), hn::Div(splat(2), hn::Add(exp_in_range(hn::Add(size, size)), splat(1))));
+  return hn::CopySign(hn::IfThenElse(hn::Lt(size, splat(0.625f)), near_zero, beyond), x);
+}
+
+HWY_INLINE Vector erf_of(Vector x) {
+  const Vector size = at_most(hn::Abs(x), 4.0f);
+  const Vector series = polynomial(hn::Mul(size, size), 0.128379166f, -0.37612626f, 0.112836003f, -0.0268544443f,
+                                   0.00518953521f, -0.000802084105f, 7.8891193e-05f);
+  const Vector log_erfc = polynomial(hn::Sub(size, splat(1)), -1.84960556f, -2.63896561f, -0.843135357f, -0.0414245799f,
+                                     0.00974940229f, -0.00171366229f, 0.000154241716f);
+  const Vector beyond = hn::Sub(splat(1), exp_in_range(log_erfc));
+  return hn::CopySign(hn::IfThenElse(hn::Lt(size, splat(1)), hn::MulAdd(series, size, size), beyond), x);
+}
+
+// The normal distribution's tail comes from a fit to its logarithm, which needs no second branch near zero.
+// As in x * (1 + erf) / 2, the error is a few units in the last place of x.
+HWY_INLINE Vector gelu_of(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector log_tail =
+      polynomial(size, -0.693147182f, -0.79788512f, -0.318303525f, -0.0363616012f, 0.00483269105f, -1.41946402e-05f,
+                 -0.000186885765f, 5.08812991e-05f, -7.2138514e-06f, 5.56082796e-07f, -1.83204971e-08f);
+  const Vector tail = hn::IfThenElseZero(hn::Lt(size, splat(6)), exp_in_range(log_tail));
+  return hn::Mul(x, hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)));
+}
+
+}  // namespace cupola::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
