@@ -1,0 +1,47 @@
+// The shapes that kernels/gemm.cuh can take, and which of them are worth timing.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/launch.hpp"
+
+namespace cupola::cuda {
+
+// A product at the sizes to tune for. A step is 128 bytes of depth.
+struct GemmSize {
+  int64_t rows, columns, steps;
+  int64_t epilogue_bytes;  // read and written for each element
+};
+
+struct GemmConfig {
+  static constexpr int kBarrierBytes = 512;
+  static constexpr int kProducerRegisters = 40;
+
+  int rows = 64, columns = 64;  // of a tile
+  int warpgroups = 1;
+  bool alternate = false;  // the warpgroups take tiles in turn; otherwise they divide each tile's rows
+  // A cluster is row_blocks x column_blocks tiles that share their loads, or `split` slices of one tile's depth.
+  int row_blocks = 1, column_blocks = 1, split = 1;
+  int stages = 2;
+  int persistent_blocks = 0;  // on each multiprocessor, looping over the tiles; 0 launches a block for each tile
+
+  std::string name() const;
+  int cluster() const { return row_blocks * column_blocks * split; }
+  int width() const { return columns % 32 == 0 ? 8 : 4; }
+  int accumulators() const { return rows * columns / 128 / (alternate ? 1 : warpgroups); }
+  int shared_bytes() const;
+  // Registers go to the consumers from a whole warpgroup of producers, where they need more than an even share.
+  int claimed_registers() const;
+  int threads() const { return 128 * warpgroups + (claimed_registers() > 0 ? 128 : 32); }
+  // The blocks for which a multiprocessor's registers must suffice. The next kernel's count too, where it can fit.
+  int resident_blocks(const Gpu& gpu) const;
+  int spare_registers(const Gpu& gpu) const;
+  int64_t blocks(const Gpu& gpu, int64_t problem_rows, int64_t problem_columns) const;
+};
+
+// The few that a model of the machine expects to be fastest, best first.
+std::vector<GemmConfig> promising_configs(const Gpu& gpu, const GemmSize& size);
+
+}  // namespace cupola::cuda

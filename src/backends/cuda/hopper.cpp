@@ -1,0 +1,92 @@
+#include "backends/cuda/hopper.hpp"
+
+#include <algorithm>
+
+#include "backends/cuda/driver.hpp"
+#include "ir/error.hpp"
+
+namespace cupola::cuda {
+namespace {
+
+CUtensorMapDataType map_type(DType dtype) {
+  if (dtype == DType::F32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  return dtype == DType::F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+}
+
+}  // namespace
+
+MappedOperand map_operand(const Group& group, const Operand& operand, const Call& call) {
+  const DType dtype = group.slots[operand.slot].dtype;
+  const auto bytes = [&](const Expr& elements) { return evaluate(elements, call.sizes) * size_of(dtype); };
+  MappedOperand mapped{dtype, static_cast<std::byte*>(call.slots[operand.slot]) + bytes(operand.offset), {}, {}};
+  for (size_t axis = operand.shape.size(); axis-- > 0;) {
+    if (!mapped.sizes.empty()) {
+      const cuuint64_t below = mapped.sizes.back() * (mapped.strides.empty() ? size_of(dtype) : mapped.strides.back());
+      mapped.strides.push_back(operand.shape[axis] == 1 ? (below + 15) / 16 * 16 : bytes(operand.strides[axis]));
+    }
+    mapped.sizes.push_back(evaluate(operand.shape[axis], call.sizes));
+  }
+  return mapped;
+}
+
+bool fits_tensor_map(const Group& group, const Operand& operand) {
+  const auto unit = static_cast<int64_t>(16 / size_of(group.slots[operand.slot].dtype));
+  for (size_t axis = 0; axis + 1 < operand.shape.size(); ++axis) {
+    if (operand.shape[axis] != 1 && (operand.strides[axis] == 0 || !exact_div(operand.strides[axis], unit)))
+      return false;
+  }
+  return operand.strides.back() == 1 && exact_div(operand.offset, unit);
+}
+
+CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> box) {
+  CUtensorMap map;
+  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  CUPOLA_CU(cuTensorMapEncodeTiled, &map, map_type(operand.dtype), static_cast<cuuint32_t>(box.size()), operand.data,
+            operand.sizes.data(), operand.strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+CUtensorMap tap_map(const MappedOperand& image, const ConvAttr& conv, std::array<int64_t, 2> kernel, int positions) {
+  // The corners bound the first tap of each window, measured from the image's corners, width first.
+  std::array<int, 2> lower{}, upper{};
+  std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
+  for (size_t axis = 0; axis < 2; ++axis) {
+    lower[1 - axis] = static_cast<int>(-conv.pad_before[axis]);
+    upper[1 - axis] = static_cast<int>(conv.pad_after[axis] - (kernel[axis] - 1) * conv.dilation[axis]);
+    steps[2 - axis] = static_cast<cuuint32_t>(conv.stride[axis]);
+  }
+  CUtensorMap map;
+  CUPOLA_CU(cuTensorMapEncodeIm2col, &map, map_type(image.dtype), 4, image.data, image.sizes.data(),
+            image.strides.data(), lower.data(), upper.data(),
+            static_cast<cuuint32_t>(kSwizzleBytes / size_of(image.dtype)), positions, steps.data(),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+std::string mma_source(const std::string& name, DType dtype, int columns, bool a_in_registers, bool b_transposed) {
+  const int sums = columns / 2;
+  std::string registers, constraints;
+  for (int i = 0; i < sums; ++i) {
+    registers += fmt::format("{}%{}", i == 0 ? "" : ",", i);
+    constraints += fmt::format("{}\"+f\"(sums[{}])", i == 0 ? "" : ",", i);
+  }
+  const int b = sums, flag = sums + 1, a = sums + 2;
+  const std::string_view types = dtype == DType::F32   ? "k8.f32.tf32.tf32"
+                                 : dtype == DType::F16 ? "k16.f32.f16.f16"
+                                                       : "k16.f32.bf16.bf16";
+  const std::string transposes =
+      dtype == DType::F32 ? "" : fmt::format("{}, {:d}", a_in_registers ? "" : ", 0", b_transposed);
+  return fmt::format(
+      R"(INLINE void {}(float (&sums)[{}], {}, u64 b, bool accumulate) {{
+  asm volatile("{{.reg .pred p; setp.ne.u32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, %{}, p, 1, 1{};}}"
+               : {} : "l"(b), "r"(u32(accumulate)), {});
+}}
+)",
+      name, sums, a_in_registers ? "const u32 (&a)[4]" : "u64 a", flag, columns, types, registers,
+      a_in_registers ? fmt::format("{{%{},%{},%{},%{}}}", a, a + 1, a + 2, a + 3) : fmt::format("%{}", a), b,
+      transposes, constraints, a_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+}
+
+}  // namespace cupola::cuda
