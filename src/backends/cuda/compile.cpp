@@ -37,9 +37,8 @@ void dump(const std::string& name, std::string_view bytes) {
   write_atomically(path_from_utf8(*folder) / name, [&](std::ostream& out) { out << bytes; });
 }
 
-// The key leaves out NVRTC's version, so that an engine file's binaries serve a machine that has no NVRTC.
 std::shared_ptr<const Binary> binary_for(int arch, const std::string& source, const std::string& entry) {
-  const std::string key = hash_text(fmt::format("{} {} {}\n{}", kOptionsVersion, arch, kernel_files_hash(), source));
+  const std::string key = binary_key(arch, source);
   return binaries().get(key, [&] {
     const std::string stem = fmt::format("{}_sm{}_{:.8}", entry, arch, key);
     dump(stem + ".cu", source);
@@ -89,6 +88,10 @@ const std::string& kernel_files_hash() {
     return hash_text(all);
   }();
   return hash;
+}
+
+std::string binary_key(int arch, const std::string& source) {
+  return hash_text(fmt::format("{} {} {}\n{}", kOptionsVersion, arch, kernel_files_hash(), source));
 }
 
 std::shared_ptr<const Function> compile(const Gpu& gpu, const std::string& source, const std::string& entry,

@@ -35,5 +35,7 @@ class CompileRecorder {
 
 // Changes whenever a file of kernels/ does.
 const std::string& kernel_files_hash();
+// It leaves out NVRTC's version, so that an engine file's binaries need no NVRTC to be opened.
+std::string binary_key(int arch, const std::string& source);
 
 }  // namespace cupola::cuda

@@ -96,8 +96,8 @@ class CudnnConvKernel final : public LibraryKernel {
       return plan;
     const std::vector<int64_t> extents = evaluate(x_.shape, sizes);
     const Shape shape(extents.begin(), extents.end());
-    fail(ErrorKind::Unsupported, "cuDNN has no engine for a convolution of {} in {}",
-         to_string(std::span(shape)), name_of(dtype()));
+    fail(ErrorKind::Unsupported, "cuDNN has no engine for a convolution of {} in {}", to_string(std::span(shape)),
+         name_of(dtype()));
   }
 
   size_t scratch_bytes(Sizes sizes) const override { return plan_for(sizes)->scratch_bytes(); }

@@ -1,0 +1,1 @@
+cupola_test(cuda_runtime cupola_cuda)
