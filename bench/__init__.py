@@ -1,0 +1,1 @@
+"""The benchmark, and the models that it shares with the tests."""

@@ -1,0 +1,181 @@
+"""Measures one case, in a process of its own: `python -m bench.worker FOLDER CASE`."""
+
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import cupola
+from bench import report, timing
+from bench.peers import PEERS, graphed
+from bench.turns import Turns
+from bench.zoo import CASES
+
+_BUFFERS = 4
+
+
+class Measurement:
+    def __init__(self, folder: Path, name: str, options: argparse.Namespace) -> None:
+        self.folder, self.options, self.case = folder, options, CASES[name]
+        self.device: str = options.device
+        dtype = options.dtype or ("float32" if self.device == "cpu" else str(self.case.dtype).removeprefix("torch."))
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        self.result: dict[str, Any] = {"shape": self.case.shape, "dtype": dtype, "cupola": {}, "peers": {}}
+        self.compiled: cupola.CompiledModule | None = None
+
+    def write(self) -> None:
+        report.write_json(self.folder / f"{self.case.name}.json", self.result)
+
+    @contextlib.contextmanager
+    def recording(self, entry: dict[str, Any], step: str) -> Iterator[None]:
+        """Notes a failure and goes on. Should the process die instead, the file already says where."""
+        earlier = entry.get("failed")
+        entry["failed"] = earlier or f"{step} did not finish"
+        self.write()
+        try:
+            yield
+            if not earlier:
+                del entry["failed"]
+        except Exception as error:
+            traceback.print_exc()
+            entry["failed"] = earlier or f"{step}: {type(error).__name__}: {error}"
+        self.write()
+
+    def timed(self, entry: dict[str, Any], key: str, work: Callable[[], Any]) -> Any:
+        start = time.perf_counter()
+        value = work()
+        timing.synchroniser(self.device)()
+        entry[key] = time.perf_counter() - start
+        return value
+
+    @functools.cached_property
+    def baselines(self) -> list[cupola.accuracy.Baseline]:
+        benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+        baselines = [cupola.accuracy.baseline(self.model, inputs) for inputs in self.buffers[:2]]
+        torch.backends.cudnn.benchmark = benchmark
+        return baselines
+
+    def prepare(self) -> None:
+        self.model = self.case.model(self.device, self.dtype)
+        self.buffers = [self.case.inputs(self.device, self.dtype, seed) for seed in range(_BUFFERS)]
+        if self.device == "cuda":
+            self.result["gpu"] = torch.cuda.get_device_name()
+        # PyTorch keeps the first cuDNN algorithm that it picks, so eager as a peer must run before the baseline does.
+        if not self.options.peers:
+            _ = self.baselines
+        with self.recording(self.result["cupola"], "export"):
+            export = functools.partial(cupola.dynamo.trace, self.model, self.buffers[0])
+            self.program = self.timed(self.result["cupola"], "export_s", export)
+
+    def build(self, key: str) -> Any:
+        settings = {"check": False} | self.options.settings
+        build = functools.partial(cupola.dynamo.compile, self.program, self.buffers[0], **settings)
+        return self.timed(self.result["cupola"], key, build)
+
+    def compile(self) -> None:
+        if "failed" not in self.result["cupola"]:
+            with self.recording(self.result["cupola"], "compile"):
+                self.compiled = self.build("build_s")
+
+    def measure_ours(self) -> None:
+        entry, compiled = self.result["cupola"], self.compiled
+        if compiled is None:
+            return
+        with self.recording(entry, "timing"):
+            entry |= timing.latency(compiled, self.buffers, self.device, self.options.calls)
+            pairs = zip(self.buffers, self.baselines, strict=False)
+            verdict = cupola.accuracy.judge([(compiled(*inputs), expected) for inputs, expected in pairs])
+            entry["accuracy"] = dataclasses.asdict(verdict)
+            if self.options.profile:
+                entry["engine"] = compiled.inspect()
+        if self.options.quick:
+            return
+        with self.recording(entry, "cached compile"):
+            self.build("cached_build_s")
+        with self.recording(entry, "save and load"):
+            self.measure_loading(compiled)
+
+    def measure_loading(self, compiled: cupola.CompiledModule) -> None:
+        entry, path = self.result["cupola"], self.folder / f"{self.case.name}.cupola"
+        cupola.save(compiled, path)
+        entry["file_bytes"] = path.stat().st_size
+        before = timing.device_bytes_outside_torch() if self.device == "cuda" else 0
+        loaded = self.timed(entry, "load_s", lambda: cupola.load(path, self.device))
+        results = [loaded(*inputs) for inputs in self.buffers]
+        if self.device == "cuda":
+            outputs = sum(tensor.nbytes for tensor in torch.utils._pytree.tree_leaves(results[0]))
+            entry["device_bytes"] = timing.device_bytes_outside_torch() - before + outputs
+            self.result["eager_peak_bytes"] = timing.eager_peak_bytes(self.model, self.buffers[0])
+        path.unlink()
+
+    def prepare_peer(self, name: str) -> Any:
+        entry = self.result["peers"].setdefault(name, {})
+        with self.recording(entry, "compile"):
+            return self.timed(entry, "compile_s", lambda: PEERS[name].prepare(self.model, self.buffers))
+        return None
+
+    def measure_peer(self, name: str, function: Any) -> None:
+        if function is None:
+            return
+        entry = self.result["peers"][name]
+        with self.recording(entry, "timing"):
+            function = graphed(function, self.buffers) if PEERS[name].in_graph else function
+            entry |= timing.latency(function, self.buffers, self.device, self.options.calls)
+
+    def profile(self) -> None:
+        if self.compiled is not None:
+            with self.recording(self.result["cupola"], "profile"):
+                self.result["cupola"]["kernels"] = timing.kernels(self.compiled, self.buffers)
+
+    def run(self, turns: Turns) -> None:
+        options = self.options
+        with turns.together(), self.recording(self.result, "building the model"):
+            self.prepare()
+            if options.overlap:
+                self.compile()
+        if "failed" in self.result:
+            return
+
+        with turns.alone():
+            if not options.overlap:
+                self.compile()
+            torch.backends.cudnn.benchmark = bool(options.peers)
+            for name in options.peers:
+                if not PEERS[name].slow:
+                    self.measure_peer(name, self.prepare_peer(name))
+            self.measure_ours()
+
+        # A slow peer comes after everything else, so that the deadline, which ends the process, loses only that peer.
+        slow = [name for name in options.peers if PEERS[name].slow]
+        if slow:
+            turns.wait_for_the_others()
+        for name in slow:
+            with turns.together(options.peer_deadline):
+                function = self.prepare_peer(name)
+            with turns.alone():
+                self.measure_peer(name, function)
+
+        # The profiler slows every later launch in its process.
+        if options.profile and self.device == "cuda":
+            with turns.alone():
+                self.profile()
+
+
+def main() -> None:
+    folder, name = Path(sys.argv[1]), sys.argv[2]
+    options = argparse.Namespace(**json.loads((folder / "options").read_text()))
+    with torch.no_grad():
+        Measurement(folder, name, options).run(Turns(folder, options.step_deadline))
+
+
+if __name__ == "__main__":
+    main()

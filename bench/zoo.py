@@ -1,0 +1,147 @@
+"""The models that the benchmark and the tests run, with seeded random weights and inputs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from bench.weights import randomise
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    make: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float16
+    vocabulary: int | None = None  # set where the input is token ids
+
+    def inputs(self, device: str, dtype: torch.dtype, seed: int = 0) -> tuple[torch.Tensor, ...]:
+        generator = torch.Generator(device).manual_seed(seed)
+        if self.vocabulary is not None:
+            return (torch.randint(1, self.vocabulary, self.shape, generator=generator, device=device),)
+        values = torch.randn(self.shape, generator=generator, device=device).to(dtype)
+        return (values.contiguous(memory_format=torch.channels_last) if values.dim() == 4 else values,)
+
+    def model(self, device: str, dtype: torch.dtype) -> nn.Module:
+        with torch.device(device):
+            model = self.make()
+        calibration = dataclasses.replace(self, shape=(4, *self.shape[1:])).inputs(device, torch.float32, seed=1000)
+        randomise(model, calibration).requires_grad_(False).to(dtype)
+        if len(self.shape) == 4:
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return model
+
+
+# Each library takes seconds to import, so only a case that needs one imports it.
+def _vision(name: str) -> Callable[[], nn.Module]:
+    def make() -> nn.Module:
+        import torchvision
+
+        model: nn.Module = torchvision.models.get_model(name)
+        return model
+
+    return make
+
+
+def _transformer(name: str, options: dict[str, Any] | None = None, **config: Any) -> Callable[[], nn.Module]:
+    def make() -> nn.Module:
+        import transformers
+
+        kind = getattr(transformers, name)
+        model: nn.Module = kind(kind.config_class(**config), **(options or {}))
+        return model
+
+    return make
+
+
+def _bert(**config: Any) -> Callable[[], nn.Module]:
+    return _transformer("BertModel", {"add_pooling_layer": False}, **config)
+
+
+def _gpt2(**config: Any) -> Callable[[], nn.Module]:
+    return _transformer("GPT2Model", use_cache=False, **config)
+
+
+def _whisper_encoder() -> nn.Module:
+    return _transformer("WhisperModel", vocab_size=51865, decoder_layers=0)().get_submodule("encoder")
+
+
+def _small_resnet() -> nn.Module:
+    from torchvision.models import resnet
+
+    model: nn.Module = resnet.ResNet(resnet.Bottleneck, [2, 1, 1, 1], num_classes=100, width_per_group=16)
+    return model
+
+
+def _small_vit() -> nn.Module:
+    from torchvision.models import VisionTransformer
+
+    model: nn.Module = VisionTransformer(
+        48, 16, num_layers=2, num_heads=2, hidden_dim=128, mlp_dim=256, num_classes=100
+    )
+    return model
+
+
+def _small_convnext() -> nn.Module:
+    from torchvision.models import convnext
+
+    stages = [convnext.CNBlockConfig(32, 64, 2), convnext.CNBlockConfig(64, None, 1)]
+    model: nn.Module = convnext.ConvNeXt(stages, num_classes=100)
+    return model
+
+
+_llama = _transformer(
+    "LlamaModel",
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=12,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    use_cache=False,
+)
+
+BATCH_ONE = (
+    Case("resnet50-1", _vision("resnet50"), (1, 3, 224, 224)),
+    Case("bert-1", _bert(), (1, 128), vocabulary=30522),
+    Case("vit-1", _vision("vit_b_16"), (1, 3, 224, 224)),
+    Case("gpt2-1", _gpt2(), (1, 128), vocabulary=50257),
+    Case("convnext-1", _vision("convnext_tiny"), (1, 3, 224, 224)),
+)
+LARGE = (
+    Case("resnet50-64", _vision("resnet50"), (64, 3, 224, 224)),
+    Case("bert-32", _bert(), (32, 128), vocabulary=30522),
+    Case("vit-64", _vision("vit_b_16"), (64, 3, 224, 224)),
+)
+# Other families at odd sizes. They show whether speed carries over, so nothing is tuned against them.
+HELD_OUT = (
+    Case("efficientnet-3", _vision("efficientnet_b0"), (3, 3, 300, 500)),
+    Case("googlenet-5", _vision("googlenet"), (5, 3, 192, 256), torch.float32),
+    Case("swin-2", _vision("swin_t"), (2, 3, 224, 224)),
+    Case("clip-text-3", _transformer("CLIPTextModel"), (3, 77), vocabulary=49408),
+    Case("llama-1", _llama, (1, 200), torch.bfloat16, vocabulary=32000),
+    Case("whisper-1", _whisper_encoder, (1, 80, 3000)),
+)
+# The five architectures of BATCH_ONE with few, narrow layers.
+SMALL = (
+    Case("resnet-small", _small_resnet, (2, 3, 64, 64)),
+    Case(
+        "bert-small",
+        _bert(vocab_size=500, hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=256),
+        (2, 24),
+        vocabulary=500,
+    ),
+    Case("vit-small", _small_vit, (2, 3, 48, 48)),
+    Case(
+        "gpt2-small",
+        _gpt2(vocab_size=500, n_embd=128, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0),
+        (2, 24),
+        vocabulary=500,
+    ),
+    Case("convnext-small", _small_convnext, (2, 3, 56, 56)),
+)
+
+SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "held-out": HELD_OUT, "small": SMALL}
+CASES = {case.name: case for suite in SUITES.values() for case in suite}

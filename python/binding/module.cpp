@@ -1,0 +1,188 @@
+// cupola._native: the C interface, for the package's own use. _native.pyi lists what it offers.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "engine.hpp"
+
+namespace cupola::python {
+namespace {
+
+class Settings {
+ public:
+  Settings() {
+    cupola_settings* settings = nullptr;
+    check(cupola_settings_create(&settings));
+    settings_.reset(settings);
+  }
+  cupola_settings* handle() const { return settings_.get(); }
+
+ private:
+  std::unique_ptr<cupola_settings, Destroy<cupola_settings_destroy>> settings_;
+};
+
+using Shape = std::vector<int64_t>;
+// The smallest, optimal and largest shapes, and whether calls will pass it channels-last.
+using InputSpec = std::tuple<Shape, Shape, Shape, bool>;
+
+// A program with the sizes and settings to build it for.
+class Program {
+ public:
+  // No shapes leaves an input as it was exported.
+  Program(const nb::bytes& json, const nb::dict& tensors, std::vector<InputSpec> inputs, const Settings& settings)
+      : inputs_(std::move(inputs)), settings_(settings.handle()) {
+    const Torch torch;
+    std::vector<cupola_named_tensor> named;
+    for (const auto& [key, tensor] : tensors) {
+      const char* name = nb::cast<const char*>(key);
+      named.push_back({name, torch.view(tensor, name)});
+    }
+    const cupola_export source{.struct_size = sizeof(cupola_export),
+                               .json = json.c_str(),
+                               .json_size = json.size(),
+                               .tensors = named.data(),
+                               .tensor_count = named.size()};
+    cupola_program* program = nullptr;
+    check_unlocked([&] { return cupola_program_create(&source, &program); });
+    program_.reset(program);
+
+    for (const auto& [min, opt, max, channels_last] : inputs_) {
+      if (min.size() != opt.size() || max.size() != opt.size()) raise(CUPOLA_INVALID_ARGUMENT, "ranks differ");
+      specs_.push_back({.struct_size = sizeof(cupola_input_spec),
+                        .ndim = opt.empty() ? -1 : static_cast<int32_t>(opt.size()),
+                        .min_shape = min.data(),
+                        .opt_shape = opt.data(),
+                        .max_shape = max.data(),
+                        .channels_last = channels_last ? 1 : 0});
+    }
+  }
+
+  // `progress(phase, done, total)` returns whether to go on.
+  Engine* compile(const nb::bytes& metadata, const nb::callable& progress) const {
+    cupola_compile_options options = this->options();
+    options.metadata = metadata.c_str();
+    options.metadata_size = metadata.size();
+    options.user = progress.ptr();
+    options.progress = [](void* user, const char* phase, int32_t done, int32_t total) {
+      const nb::gil_scoped_acquire locked;
+      try {
+        return nb::handle(static_cast<PyObject*>(user))(phase, done, total).is(Py_True) ? 0 : 1;
+      } catch (nb::python_error& error) {
+        error.discard_as_unraisable("Cupola's progress report");
+        return 1;
+      }
+    };
+    cupola_engine* engine = nullptr;
+    check_unlocked([&] { return cupola_compile(program_.get(), &options, &engine); });
+    return new Engine(engine);
+  }
+
+  std::string inspect() const {
+    const cupola_compile_options options = this->options();
+    return collect(
+        [&](auto write, void* user) { return cupola_program_inspect(program_.get(), &options, write, user); });
+  }
+
+  size_t compile_cuda_kernels(const char* architecture) const {
+    const cupola_compile_options options = this->options();
+    size_t count = 0;
+    check_unlocked([&] { return cupola_program_compile_cuda_kernels(program_.get(), &options, architecture, &count); });
+    return count;
+  }
+
+ private:
+  cupola_compile_options options() const {
+    return {.struct_size = sizeof(cupola_compile_options),
+            .settings = settings_,
+            .inputs = specs_.data(),
+            .input_count = specs_.size()};
+  }
+
+  std::unique_ptr<cupola_program, Destroy<cupola_program_destroy>> program_;
+  std::vector<InputSpec> inputs_;
+  std::vector<cupola_input_spec> specs_;  // point into inputs_
+  const cupola_settings* settings_;
+};
+
+void bind_settings(nb::module_& module) {
+  nb::class_<Settings>(module, "Settings")
+      .def(nb::init<>())
+      .def("set", [](Settings& self, const char* name,
+                     const char* json) { check(cupola_settings_set(self.handle(), name, json)); })
+      .def("get", [](const Settings& self, const char* name) {
+        return collect([&](auto write, void* user) { return cupola_settings_get(self.handle(), name, write, user); });
+      });
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def("run", &Engine::run)
+      .def("check_shapes", &Engine::check_shapes)
+      .def("synchronize", &Engine::synchronize)
+      .def_prop_ro("device", &Engine::device)
+      .def_prop_ro("inputs", &Engine::inputs)
+      .def_prop_ro("outputs", &Engine::outputs)
+      .def_prop_ro("backend", [](const Engine& self) { return cupola_engine_backend(self.handle()); })
+      .def_prop_ro("metadata",
+                   [](const Engine& self) {
+                     size_t size = 0;
+                     const char* bytes = cupola_engine_metadata(self.handle(), &size);
+                     return nb::bytes(bytes, size);
+                   })
+      .def("reset_state",
+           [](const Engine& self) { check_unlocked([&] { return cupola_engine_reset_state(self.handle()); }); })
+      .def("inspect",
+           [](const Engine& self) {
+             return collect([&](auto write, void* user) { return cupola_engine_inspect(self.handle(), write, user); });
+           })
+      .def("save", [](const Engine& self,
+                      const char* path) { check_unlocked([&] { return cupola_engine_save(self.handle(), path); }); })
+      .def("serialize", [](const Engine& self) {
+        const std::string bytes =
+            collect([&](auto write, void* user) { return cupola_engine_serialize(self.handle(), write, user); });
+        return nb::bytes(bytes.data(), bytes.size());
+      });
+
+  module.def("load", [](const char* path, const Settings& settings) {
+    cupola_engine* engine = nullptr;
+    check_unlocked([&] { return cupola_engine_load(path, settings.handle(), &engine); });
+    return new Engine(engine);
+  });
+  module.def("deserialize", [](const nb::bytes& bytes, const Settings& settings) {
+    const std::string_view data(bytes.c_str(), bytes.size());
+    cupola_engine* engine = nullptr;
+    check_unlocked([&] { return cupola_engine_deserialize(data.data(), data.size(), settings.handle(), &engine); });
+    return new Engine(engine);
+  });
+}
+
+}  // namespace
+
+void bind(nb::module_& module) {
+  bind_settings(module);
+  bind_engine(module);
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const nb::bytes&, const nb::dict&, std::vector<InputSpec>, const Settings&>(),
+           nb::keep_alive<1, 5>())
+      .def("compile", &Program::compile)
+      .def("inspect", &Program::inspect)
+      .def("compile_cuda_kernels", &Program::compile_cuda_kernels);
+
+  module.def("version", cupola_version);
+  module.def("get_log_level", [] { return static_cast<int>(cupola_get_log_level()); });
+  module.def("set_log_level", [](int level) { cupola_set_log_level(static_cast<cupola_log_level>(level)); });
+  module.def("log", [](int level, const char* message) { cupola_log(static_cast<cupola_log_level>(level), message); });
+}
+
+}  // namespace cupola::python
+
+NB_MODULE(_native, module) {
+  // Engines held by a model that outlives the interpreter are no leak of ours.
+  nanobind::set_leak_warnings(false);
+  cupola::python::bind(module);
+}

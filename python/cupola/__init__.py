@@ -1,0 +1,46 @@
+"""Compiles a PyTorch model into a fast inference engine.
+
+fast = cupola.compile(model, inputs=[x])
+y = fast(x)
+cupola.save(fast, "model.cupola")
+fast = cupola.load("model.cupola")
+"""
+
+from cupola import _native, accuracy, dynamo, logging
+from cupola._compile import compile
+from cupola._errors import (
+    AccuracyError,
+    BadFileError,
+    CupolaError,
+    IndexOutOfRangeError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnavailableError,
+    UnsupportedError,
+)
+from cupola._module import CompiledModule, load, save
+from cupola._specs import Device, Input, dtype, memory_format
+
+__version__ = _native.version()
+
+__all__ = [
+    "AccuracyError",
+    "BadFileError",
+    "CompiledModule",
+    "CupolaError",
+    "Device",
+    "IndexOutOfRangeError",
+    "Input",
+    "InvalidArgumentError",
+    "OutOfMemoryError",
+    "UnavailableError",
+    "UnsupportedError",
+    "accuracy",
+    "compile",
+    "dtype",
+    "dynamo",
+    "load",
+    "logging",
+    "memory_format",
+    "save",
+]

@@ -1,0 +1,123 @@
+"""Exports a model, and writes the export in the form that the core reads."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from cupola import _eager, _trees
+from cupola._errors import InvalidArgumentError, UnsupportedError
+from cupola._examples import Examples
+from cupola._specs import Input
+
+
+def trace(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
+    # Tracing runs forward's Python, which may set attributes, so it gets a copy that shares the tensors.
+    copy = _eager.replica(model, lambda tensor: tensor)
+    training = any(module.training for module in copy.modules())
+    program = _export(copy, examples)
+    if training and _code_of(program) != _code_of(_export(_eager.replica(model, lambda t: t).eval(), examples)):
+        raise InvalidArgumentError("the model is in training mode, which changes its result: call model.eval() first")
+    return program
+
+
+def _code_of(program: ExportedProgram) -> list[Any]:
+    """The graph without the dropouts that drop nothing."""
+
+    def line(node: torch.fx.Node) -> Any:
+        is_idle_dropout = "dropout" in str(node.target) and node.args[1:2] == (0,)
+        return node.name if is_idle_dropout else node.format_node()
+
+    modules = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
+    return [line(node) for module in modules for node in module.graph.nodes]
+
+
+def _traced_shape(spec: Input) -> list[int]:
+    """Tracing at a size of 0 or 1 would record conditions that hold for that size alone."""
+    return [max(size, min(2, high)) for size, high in zip(spec.opt_shape, spec.max_shape, strict=True)]
+
+
+def _dynamic_shapes(examples: Examples, inputs: _eager.Inputs) -> torch.export.ShapesCollection | None:
+    if not any(spec.dynamic_axes for spec in examples.tensor_specs):
+        return None
+    shared: dict[str, Any] = {}
+    shapes = torch.export.ShapesCollection()
+    for tensor, spec in zip(_eager.tensors_in(inputs), examples.tensor_specs, strict=True):
+        axes = {}
+        for axis in spec.dynamic_axes:
+            low, high, label = spec.min_shape[axis], spec.max_shape[axis], spec.shared_dims.get(axis)
+            if label is None:
+                axes[axis] = torch.export.Dim.DYNAMIC(min=low, max=high)
+                continue
+            axes[axis] = shared.setdefault(label, torch.export.Dim(f"shared_{len(shared)}", min=low, max=high))
+            if (axes[axis].min, axes[axis].max) != (low, high):
+                raise InvalidArgumentError(f"the axes that share the size '{label}' have different ranges")
+        shapes[tensor] = axes
+    return shapes
+
+
+def _export(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
+    from torch.fx.experimental import _config as shape_config
+
+    args, kwargs = inputs = examples.where(_traced_shape)
+    shapes = _dynamic_shapes(examples, inputs)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        # Otherwise export assumes that no dynamic size is 0 or 1, and silently takes one side of `if size == 1`.
+        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+        try:
+            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
+        except Exception as error:
+            raise UnsupportedError(f"torch.export cannot capture the model: {error}") from error
+
+
+def serialise(program: ExportedProgram) -> dict[str, Any]:
+    """What a .pt2 file holds as its model's JSON. PyTorch's own entry point would also pickle every weight."""
+    from torch._export.serde import schema, serialize
+
+    for entry in program.module_call_graph:
+        if entry.signature is not None:
+            _trees.name_types(entry.signature.in_spec)
+            _trees.name_types(entry.signature.out_spec)
+    writer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
+    try:
+        graph = writer.serialize(program.graph_module)
+    except (serialize.SerializeError, NotImplementedError, TypeError) as error:
+        raise UnsupportedError(f"PyTorch cannot serialise the exported model: {error}") from error
+    document: dict[str, Any] = serialize._dataclass_to_dict(
+        schema.ExportedProgram(
+            graph_module=graph,
+            opset_version={"aten": torch._C._get_max_operator_version()},
+            range_constraints=serialize.serialize_range_constraints(program.range_constraints),
+            schema_version=schema.SchemaVersion(*schema.SCHEMA_VERSION),
+            torch_version=torch.__version__,
+            guards_code=program._guards_code,
+        )
+    )
+    return document
+
+
+def weights_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    tensors = program.state_dict | program.constants
+    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
+
+
+def on_host(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Views of one storage stay views of one storage, which is how the core recognises tied weights."""
+    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.detach().resolve_neg()
+        if not tensor.is_cuda or tensor.layout != torch.strided:
+            return tensor
+        storage = tensor.untyped_storage()
+        key = (tensor.device, storage.data_ptr())
+        if key not in storages:
+            storages[key] = storage.cpu()
+        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload,no-any-return]
+
+    moved: dict[str, torch.Tensor] = pytree.tree_map(move, weights)
+    return moved

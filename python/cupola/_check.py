@@ -1,0 +1,184 @@
+"""Checks a new engine against PyTorch, and finds where a wrong one first goes astray."""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from cupola import _capture, _eager, _native, _settings, accuracy
+from cupola._errors import AccuracyError, CupolaError, InvalidArgumentError, UnsupportedError
+from cupola._job import Job
+from cupola._module import CompiledModule
+from cupola._progress import Progress
+
+Shapes = list[list[int]]
+# An output with fewer elements is judged on several inputs, since eager's error on one may be small by luck.
+_TINY = 64
+
+
+def _refusal(engine: _native.Engine, shapes: Shapes) -> str | None:
+    try:
+        engine.check_shapes(shapes)
+    except InvalidArgumentError as error:
+        return str(error)
+    return None
+
+
+def _shapes(job: Job, engine: _native.Engine) -> tuple[Shapes, Shapes, Shapes]:
+    """The examples' shapes, and the smallest and largest that the engine takes."""
+    best = [list(spec.opt_shape) for spec in job.examples.tensor_specs]
+    ports = engine.inputs
+    high = [
+        [size if size >= 0 else opt for size, opt in zip(p["max_shape"], p["opt_shape"], strict=True)] for p in ports
+    ]
+    return best, [port["min_shape"] for port in ports], high
+
+
+def check_range(job: Job, engine: _native.Engine) -> None:
+    """Export may attach conditions to sizes. Raises where they rule out an end of a range that the user asked for."""
+    best = [list(spec.opt_shape) for spec in job.examples.tensor_specs]
+    engine.check_shapes(best)
+    for end in ("min_shape", "max_shape"):
+        asked = [list(getattr(spec, end)) if spec else shape for spec, shape in zip(job.declared(), best, strict=True)]
+        reason = _refusal(engine, asked)
+        if reason is None:
+            continue
+        nearest = asked
+        while _refusal(engine, nearest) is not None:
+            pairs = [zip(*pair, strict=True) for pair in zip(nearest, best, strict=True)]
+            nearest = [[size + (size < goal) - (size > goal) for size, goal in pair] for pair in pairs]
+        raise UnsupportedError(
+            f"the model's export does not cover the {end} {asked} ({reason}); the nearest that it covers is {nearest}"
+        )
+
+
+class _WithInputs(torch.nn.Module):
+    """Also returns the arguments, so that writes to them are checked."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return {"result": self.model(*args, **kwargs), "arguments": _eager.tensors_in((args, kwargs))}
+
+
+def _call(function: Callable[..., Any], engine: _native.Engine, inputs: _eager.Inputs, home: torch.device) -> Any:
+    """Runs the engine on copies of `inputs` and brings the result home. The engine's state is left as it began."""
+    args, kwargs = _eager.copy_inputs(inputs, lambda tensor: tensor.to(engine.device, copy=True))
+    result = function(*args, **kwargs)
+    engine.synchronize()
+    engine.reset_state()
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(home), result)
+
+
+def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Inputs) -> accuracy.Baseline:
+    disabled = _settings.get(job.settings, "disable_tf32")
+    with _eager.without_tf32() if disabled else contextlib.nullcontext():
+        expected = accuracy.baseline(model, *inputs, ties=True)
+        floor = max(expected.floor, accuracy.floor_for(list(_capture.weights_of(job.program).values()), engine.device))
+    # A model on a GPU may leave a result on the CPU, but an engine has one device.
+    at_home = functools.partial(pytree.tree_map_only, torch.Tensor, lambda tensor: tensor.to(job.examples.device))
+    return dataclasses.replace(expected, eager=at_home(expected.eager), precise=at_home(expected.precise), floor=floor)
+
+
+def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> None:
+    engine = compiled._engine
+    model: Callable[..., Any] = job.program.module() if job.model is None else job.model
+    ours: Callable[..., Any] = compiled
+    if any(port["written"] for port in engine.inputs):
+        model, ours = _WithInputs(model), _WithInputs(ours)
+
+    def results(inputs: _eager.Inputs) -> tuple[Any, accuracy.Baseline]:
+        expected = _baseline(job, engine, model, inputs)
+        return _call(ours, engine, inputs, job.examples.device), expected
+
+    corners = _shapes(job, engine)
+    for index, shapes in enumerate(corners):
+        if shapes in corners[:index] or _refusal(engine, shapes) is not None:
+            continue
+        progress.report("checking against PyTorch")
+        inputs = job.examples.at(shapes)
+        try:
+            first = results(inputs)
+        except CupolaError:
+            raise
+        except (RuntimeError, AssertionError, IndexError):
+            # An export's own range may reach sizes at which the model itself fails.
+            if index == 0 or any(job.declared()):
+                raise
+            continue
+        report = accuracy.judge([first])
+        if not report.ok and any(tensor.numel() < _TINY for tensor in _eager.tensors_in(first[0])):
+            report = accuracy.judge([first, *(results(_scaled(inputs, 1 - step / 61)) for step in range(1, 8))])
+        if not report.ok:
+            raise AccuracyError(
+                f"the engine differs from PyTorch for inputs of shapes {shapes}: {report.problem}. "
+                f"{_locate(job, inputs, progress)} (check=False skips this check.)"
+            )
+
+
+def _scaled(inputs: _eager.Inputs, factor: float) -> _eager.Inputs:
+    return _eager.copy_inputs(inputs, lambda tensor: tensor * factor if tensor.is_floating_point() else tensor)
+
+
+def _locate(job: Job, inputs: _eager.Inputs, progress: Progress) -> str:
+    """Bisects over engines that end at one operator. Making every value an output would undo the fusion at fault."""
+    document = _capture.serialise(job.program)
+    nodes = {node.name: node for node in job.program.graph.nodes}
+    ends = [
+        (position, nodes[name])
+        for position, node in enumerate(document["graph_module"]["graph"]["nodes"])
+        for output in node["outputs"][:1]
+        if (name := output.get("as_tensor", {}).get("name")) in nodes
+    ]
+    arguments = job.program._graph_module_flat_inputs(*inputs)
+
+    def is_wrong(end: tuple[int, torch.fx.Node]) -> bool:
+        position, node = end
+        engine = job.build(progress, document=_ending_at(document, position))
+        expected = _baseline(job, engine, functools.partial(_value_of, job.program.graph_module, node), (arguments, {}))
+        actual = _call(
+            lambda *tensors: engine.run(tensors)[0], engine, (tuple(_eager.tensors_in(inputs)), {}), job.examples.device
+        )
+        return not accuracy.compare(actual, expected).ok
+
+    try:
+        first = bisect.bisect_left(ends, True, key=is_wrong)
+    except CupolaError as error:
+        return f"The search for the first module that diverges failed: {error}."
+    if first == len(ends):
+        return "No single operator was found at fault: torch.export may have captured something else than forward does."
+    node = ends[first][1]
+    path, _ = list(node.meta.get("nn_module_stack", {"": ("", "")}).values())[-1]
+    place = f"'{path}'" if path else "the model itself"
+    return f"The first module that diverges is {place}, at {node.target}."
+
+
+def _ending_at(document: dict[str, Any], position: int) -> dict[str, Any]:
+    module = document["graph_module"]
+    nodes = module["graph"]["nodes"][: position + 1]
+    result = nodes[-1]["outputs"][0]
+    root = module["module_call_graph"][0]
+    one_tensor = pytree.treespec_dumps(pytree.tree_structure(0))
+    changes = {
+        "graph": module["graph"] | {"nodes": nodes, "outputs": [result]},
+        "signature": module["signature"] | {"output_specs": [{"user_output": {"arg": result}}]},
+        "module_call_graph": [root | {"signature": root["signature"] | {"out_spec": one_tensor}}],
+    }
+    return document | {"graph_module": module | changes}
+
+
+def _value_of(module: torch.fx.GraphModule, end: torch.fx.Node, *arguments: Any) -> Any:
+    interpreter = torch.fx.Interpreter(module)
+    interpreter.args_iter = iter(arguments)
+    for node in module.graph.nodes:
+        interpreter.env[node] = interpreter.run_node(node)
+        if node is end:
+            break
+    return interpreter.env[end]

@@ -1,0 +1,149 @@
+"""Runs a model in PyTorch without changing it, its inputs, or the random number generators."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Positional and keyword arguments.
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class NeedsOwnPrecisionError(Exception):
+    """The model reads the bits of its floats, so it means something else in another precision."""
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def state_of(model: object) -> list[torch.Tensor]:
+    """Parameters, buffers, and tensors that are plain attributes."""
+    if not isinstance(model, torch.nn.Module):
+        return []
+    return tensors_in([list(vars(module).values()) for module in model.modules()])
+
+
+def replica(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A copy of `model` that holds `convert(tensor)` for each of its tensors."""
+    if not isinstance(model, torch.nn.Module):
+        return model
+    tensors = {id(tensor): tensor for tensor in state_of(model)}
+    memo: dict[int, Any] = {}
+    for key, tensor in tensors.items():
+        converted = convert(tensor.detach())
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        memo[key] = torch.nn.Parameter(converted, requires_grad=False) if is_parameter else converted
+    try:
+        return copy.deepcopy(model, dict(memo))
+    except (TypeError, RuntimeError):
+        # Something such as a lock or an open file cannot be copied, so share all but the modules.
+        attributes = pytree.tree_leaves([list(vars(module).values()) for module in model.modules()])
+        shared = {id(value): value for value in attributes if not isinstance(value, torch.nn.Module)}
+        return copy.deepcopy(model, shared | memo)
+
+
+def copy_inputs(inputs: Inputs, convert: Callable[[torch.Tensor], torch.Tensor] = torch.clone) -> Inputs:
+    copied: Inputs = pytree.tree_map_only(torch.Tensor, lambda tensor: convert(tensor.detach()), inputs)
+    return copied
+
+
+def _tf32_switches() -> dict[str, Any]:
+    backends: Any = torch.backends
+    return {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "rnn": backends.cudnn.rnn}
+
+
+def tf32_flags() -> dict[str, bool]:
+    """Whether PyTorch would now use TF32 on a GPU, for "matmul", "conv" and "rnn"."""
+    return {name: switch.fp32_precision == "tf32" for name, switch in _tf32_switches().items()}
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    enabled = [switch for switch in _tf32_switches().values() if switch.fp32_precision == "tf32"]
+    for switch in enabled:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch in enabled:
+            switch.fp32_precision = "tf32"
+
+
+class _Widen(TorchDispatchMode):
+    """Makes every float one wide type, whatever casts the model has written into it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, wide: torch.dtype) -> None:
+        super().__init__()
+        self._wide = wide
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            return value.to(self._wide)
+        return self._wide if isinstance(value, torch.dtype) and value.is_floating_point else value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.view.dtype:
+            raise NeedsOwnPrecisionError
+        args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
+        return pytree.tree_map(self._widen, func(*args, **kwargs))
+
+
+class _Disturb(TorchDispatchMode):
+    """Adds a relative error to each float that an operator computes, as a coarser rounding would."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: int, size: float) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+        self._size = size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in((args, kwargs))}
+        for tensor in tensors_in(result):
+            if tensor.is_floating_point() and tensor.untyped_storage().data_ptr() not in given:
+                noise = torch.randn(tensor.shape, generator=self._generator, device="cpu")
+                tensor.mul_((1 + self._size * noise).to(tensor.device))
+        return result
+
+
+def run(
+    model: Callable[..., Any],
+    inputs: Inputs,
+    *,
+    wide: torch.dtype | None = None,
+    noise: tuple[int, float] | None = None,
+    seed: int = 0,
+) -> tuple[Any, bool]:
+    """The result of a copy of the model, and whether it drew random numbers.
+
+    `wide` is a type to compute all floats in. `noise` is a seed and a relative size for errors to add.
+    """
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(wide if wide is not None and tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    gpus = {tensor.device.index for tensor in tensors_in(inputs) + state_of(model) if tensor.is_cuda}
+    generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        copied, (args, kwargs) = replica(model, convert), copy_inputs(inputs, convert)
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+        before = [generator.manual_seed(seed).get_state() for generator in generators]
+        if wide is not None:
+            stack.enter_context(without_tf32())
+            stack.enter_context(_Widen(wide))
+        if noise is not None:
+            stack.enter_context(_Disturb(*noise))
+        result = copied(*args, **kwargs)
+        after = [generator.get_state() for generator in generators]
+        return result, not all(map(torch.equal, before, after))

@@ -1,0 +1,93 @@
+"""Turns what the user said of the inputs into tensors to trace and check with."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from cupola._eager import Inputs, tensors_in
+from cupola._errors import InvalidArgumentError
+from cupola._specs import Device, Input
+
+
+def gather(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> Inputs | None:
+    """The positional and keyword examples, or None where none were given."""
+    if inputs is not None and arg_inputs is not None:
+        raise InvalidArgumentError("`inputs` and `arg_inputs` mean the same: give only one")
+    args = arg_inputs if inputs is None else inputs
+    if args is None and kwarg_inputs is None:
+        return None
+    if args is None:
+        args = ()
+    return tuple(args) if type(args) in (list, tuple) else (args,), dict(kwarg_inputs or {})
+
+
+def choose_device(given: Inputs, state: Sequence[torch.Tensor], asked: Any) -> torch.device:
+    """The device that the model and its examples are on. Where neither has a tensor, the best one, or `asked`."""
+    tensors = [*tensors_in(given), *state]
+    if not tensors:
+        return Device(asked or ("cuda" if torch.cuda.is_available() else "cpu")).torch_device
+    # PyTorch lets a CPU scalar mix with tensors on a GPU, and models keep stray tables on the CPU.
+    deciding = [t for t in tensors_in(given) if t.dim() > 0] + [t for t in state if isinstance(t, torch.nn.Parameter)]
+    devices = {t.device for t in deciding} or {t.device for t in tensors if not t.is_cpu}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise InvalidArgumentError(f"the model and its inputs are on {names}: move them to one device")
+    return Device(next(iter(devices), "cpu")).torch_device
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """The model's arguments, flattened. Each tensor has an Input that describes it."""
+
+    structure: pytree.TreeSpec
+    leaves: list[Any]
+    specs: list[Input | None]
+    device: torch.device
+
+    @classmethod
+    def of(cls, given: Inputs, device: torch.device, default_types: Sequence[torch.dtype]) -> "Examples":
+        """`default_types` has one entry for each leaf, and serves where that is an Input with no dtype."""
+        leaves, structure = pytree.tree_flatten(given)
+
+        def describe(leaf: Any, default_type: torch.dtype) -> Input | None:
+            if isinstance(leaf, torch.Tensor):
+                return Input.from_tensor(leaf)
+            if not isinstance(leaf, Input):
+                return None
+            spec = copy.copy(leaf)
+            spec.dtype = leaf.dtype or default_type
+            return spec
+
+        return cls(structure, leaves, list(map(describe, leaves, default_types)), device)
+
+    @property
+    def tensor_specs(self) -> list[Input]:
+        return [spec for spec in self.specs if spec is not None]
+
+    def at(self, shapes: Sequence[Sequence[int]]) -> Inputs:
+        """New tensors of these shapes. An example that the user gave is cut or repeated to fit."""
+        remaining = iter(shapes)
+        leaves = []
+        for seed, (leaf, spec) in enumerate(zip(self.leaves, self.specs, strict=True)):
+            if spec is None:
+                leaves.append(leaf)
+                continue
+            shape = next(remaining)
+            if isinstance(leaf, Input) or leaf.numel() == 0:
+                leaves.append(spec.example_tensor(shape, self.device, seed))
+                continue
+            tensor = leaf.detach().to(self.device)
+            for axis, size in enumerate(shape):
+                if size != tensor.shape[axis]:
+                    tensor = tensor.index_select(axis, torch.arange(size, device=self.device) % tensor.shape[axis])
+            # A copy, because export takes one tensor that is given twice for a promise that it always will be.
+            leaves.append(tensor.clone(memory_format=spec.format))
+        inputs: Inputs = pytree.tree_unflatten(leaves, self.structure)
+        return inputs
+
+    def where(self, shape_of: Callable[[Input], Sequence[int]]) -> Inputs:
+        return self.at([shape_of(spec) for spec in self.tensor_specs])

@@ -1,0 +1,124 @@
+"""The compiled module, and its file."""
+
+import json
+import os
+from typing import Any
+
+import torch
+
+from cupola import _native, _settings
+from cupola._errors import InvalidArgumentError, UnsupportedError
+from cupola._signature import Signature
+
+
+class CompiledModule(torch.nn.Module):
+    """An engine behind the original model's signature. Threads may share one."""
+
+    def __init__(self, engine: _native.Engine, signature: Signature | None = None) -> None:
+        super().__init__()
+        self.training = False
+        self._engine = engine
+        self._signature = (
+            signature
+            or Signature.loads(engine.metadata)
+            or Signature.flat([port["name"] for port in engine.inputs], len(engine.outputs))
+        )
+        self._run = engine.run
+        self._plain_calls = self._signature.plain_calls()
+        self._build_result = self._signature.result_builder()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # nn.Module's own __call__ costs a microsecond even when it has nothing to do.
+        if self._forward_hooks or self._forward_pre_hooks:
+            return super().__call__(*args, **kwargs)
+        if not kwargs and self._plain_calls.get(len(args)) == ():
+            return self._build_result(self._run(args))
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        names = self._plain_calls.get(len(args))
+        if names is not None and len(names) == len(kwargs) and all(map(kwargs.__contains__, names)):
+            tensors = (*args, *map(kwargs.__getitem__, names))
+        else:
+            tensors = self._signature.flatten(args, kwargs)
+        return self._build_result(self._run(tensors))
+
+    @property
+    def device(self) -> torch.device:
+        return self._engine.device
+
+    def module(self) -> "CompiledModule":
+        """Itself, for code that expects `load` to return an ExportedProgram."""
+        return self
+
+    def inspect(self) -> dict[str, Any]:
+        """The signature, fused groups, tactics, times and memory."""
+        report: dict[str, Any] = json.loads(self._engine.inspect())
+        return report
+
+    def synchronize(self) -> None:
+        """Waits for the current stream, and raises if a finished call met an index that was out of range."""
+        self._engine.synchronize()
+
+    def reset_state(self) -> None:
+        """Gives the buffers that the model updates their first values again."""
+        self._engine.reset_state()
+
+    def train(self, mode: bool = True) -> "CompiledModule":
+        if mode:
+            raise UnsupportedError("a compiled module runs inference only: train the original model")
+        return self
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "CompiledModule":
+        """Behind `to`, `cuda`, `half` and the like, which would otherwise do nothing in silence."""
+        floats = [
+            port["dtype"] for port in self._engine.inputs + self._engine.outputs if port["dtype"].is_floating_point
+        ]
+        probe = torch.empty(0, dtype=floats[0] if floats else torch.int64, device=self.device)
+        changed = fn(probe)
+        if (changed.device, changed.dtype) != (probe.device, probe.dtype):
+            raise UnsupportedError(
+                f"this module is compiled for {probe.dtype} on {probe.device}: compile the model again for another "
+                "type, or use cupola.load(path, device=...) for another device"
+            )
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deserialize, (self._engine.serialize(), str(self.device))
+
+    def extra_repr(self) -> str:
+        return f"backend={self._engine.backend}, device={self.device}, arguments={list(self._signature.arguments)}"
+
+
+def _deserialize(data: bytes, device: str) -> CompiledModule:
+    return CompiledModule(_native.deserialize(data, _settings.make({"device": device})))
+
+
+def save(
+    module: CompiledModule,
+    file_path: str | os.PathLike[str],
+    *,
+    output_format: str | None = None,
+    inputs: Any = None,
+    arg_inputs: Any = None,
+    kwarg_inputs: Any = None,
+    dynamic_shapes: Any = None,
+    retrace: bool = False,
+) -> None:
+    """Writes an engine file. A failed save leaves the old file whole.
+
+    The engine knows its own inputs, so the arguments that describe them are accepted and not needed.
+    """
+    if not isinstance(module, CompiledModule):
+        raise InvalidArgumentError(f"save takes the result of cupola.compile, not a {type(module).__name__}")
+    path = os.fspath(file_path)
+    if output_format is not None or not path.endswith(".cupola"):
+        raise UnsupportedError(
+            f"cannot write '{path}': only engine files are offered; use a .cupola path and no output_format"
+        )
+    module._engine.save(path)
+
+
+def load(file_path: str | os.PathLike[str], device: Any = None, **settings: Any) -> CompiledModule:
+    """Reads an engine file, onto `device` or else the best device there is. Nothing is unpickled."""
+    return CompiledModule(_native.load(os.fspath(file_path), _settings.make(settings | {"device": device})))

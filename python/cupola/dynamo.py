@@ -1,0 +1,67 @@
+"""The two halves of cupola.compile, and the backend for torch.compile."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from cupola import _compile, _examples, _settings
+from cupola._errors import InvalidArgumentError
+from cupola._job import Job
+
+__all__ = ["backend", "compile", "trace"]
+
+_MOST_SPECIALISATIONS = 8
+
+
+def trace(
+    module: torch.nn.Module,
+    inputs: Any = None,
+    *,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> ExportedProgram:
+    """Exports `module` as cupola.compile would, with a dynamic size wherever an Input has a range."""
+    return Job.of(module, _examples.gather(inputs, arg_inputs, kwarg_inputs), settings).program
+
+
+def compile(
+    exported_program: ExportedProgram,
+    inputs: Any = None,
+    *,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> Any:
+    """Compiles an export. With no inputs, it uses the export's own examples and ranges."""
+    if not isinstance(exported_program, ExportedProgram):
+        raise InvalidArgumentError(f"expected an ExportedProgram, got a {type(exported_program).__name__}")
+    return _compile.compile(exported_program, "dynamo", inputs, arg_inputs, kwarg_inputs, **settings)
+
+
+def backend(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="cupola", options={...})` calls.
+
+    Dynamo passes the weights as arguments of each call, and they stay so: changes to them are honoured, but nothing
+    is folded into them. Where it makes sizes dynamic, each set of sizes gets its own engine, and the latest few are
+    kept.
+    """
+    settings = dict(options or {})
+    _settings.make(settings)
+    graph.eval()
+    engines: dict[tuple[Any, ...], Any] = {}
+
+    @torch.compiler.disable
+    def run(*args: Any) -> Any:
+        key = tuple(arg.shape if isinstance(arg, torch.Tensor) else arg for arg in args)
+        engine = engines.pop(key, None) or _compile.compile(graph, inputs=args, **settings)
+        engines[key] = engine
+        for stale in list(engines)[:-_MOST_SPECIALISATIONS]:
+            engines.pop(stale, None)
+        return engine(*args)
+
+    return run  # type: ignore[no-any-return]

@@ -1,0 +1,116 @@
+"""The rule that every other test leans on must itself reject wrong answers."""
+
+import pytest
+import torch
+from torch import nn
+
+from bench import zoo
+from cupola import accuracy
+from small_models import Counter, mlp, module_of
+
+
+@pytest.fixture
+def expected():
+    return accuracy.baseline(mlp("cpu").half(), [torch.randn(512, 16).half()])
+
+
+def test_eager_and_the_rounded_precise_answer_pass(expected):
+    assert expected.precise.dtype == torch.float32
+    assert 0 < accuracy.compare(expected.eager, expected).error < 2e-3
+    assert accuracy.compare(expected.precise.half(), expected).ok
+
+
+def _with_element(tensor, value):
+    changed = tensor.clone()
+    changed[-1, -1] = value
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda y: y * 1.01, "relative error"),
+        (lambda y: _with_element(y, y[-1, -1] + 0.08), "1 of 4096 elements"),
+        (lambda y: _with_element(y, torch.nan), "is nan"),
+        (lambda y: _with_element(y, torch.inf), "is inf"),
+        (lambda y: y.float(), "torch.float32"),
+        (lambda y: y[None], "[1, 512, 8]"),
+        (lambda y: (y,), "the result is a"),
+    ],
+)
+def test_wrong_answers_fail(expected, spoil, message):
+    assert message in accuracy.compare(spoil(expected.eager), expected).problem
+
+
+def test_eagers_own_special_values_must_be_matched():
+    expected = accuracy.baseline(torch.log, [torch.tensor([0.0, -1.0, 2.0])])
+    assert accuracy.compare(expected.eager, expected).ok
+    assert not accuracy.compare(expected.eager.nan_to_num(), expected).ok
+    assert not accuracy.compare(expected.eager.abs(), expected).ok
+
+
+def test_the_lowest_float_does_not_widen_the_bound():
+    def mask(x):
+        return x.masked_fill(x < 0, torch.finfo(x.dtype).min)
+
+    expected = accuracy.baseline(mask, [torch.randn(100).half()])
+    assert not accuracy.compare(torch.zeros(100).half(), expected).ok
+
+
+def test_casts_in_the_model_do_not_lower_the_reference():
+    x = torch.rand(100)
+    assert torch.equal(accuracy.baseline(lambda x: x.half().float(), [x]).precise, x.double())
+
+
+def test_integers_are_exact_unless_rounding_decides_them():
+    scores = torch.tensor([[1.0, 1.0, 0.0], [0.0, 1.0, 2.0]])
+    tolerant = accuracy.baseline(lambda x: (x * 3).argmax(1), [scores], ties=True)
+    assert accuracy.compare(torch.tensor([1, 2]), tolerant).ok
+    assert not accuracy.compare(torch.tensor([0, 1]), tolerant).ok
+    exact = accuracy.baseline(lambda x: x % 64, [torch.tensor([2**53 + 63])], ties=True)
+    assert not accuracy.compare(torch.tensor([0]), exact).ok
+
+
+def test_only_random_outputs_are_excused():
+    x = torch.ones(8)
+    state = torch.get_rng_state()
+    expected = accuracy.baseline(lambda x: (torch.rand_like(x), x + 1), [x])
+    assert torch.equal(state, torch.get_rng_state())
+    assert accuracy.compare((x / 2, x + 1), expected).ok
+    assert not accuracy.compare((x / 2, x + 2), expected).ok
+
+
+def test_the_model_and_its_inputs_are_left_unchanged():
+    model, x = Counter(), torch.ones(4)
+    accuracy.baseline(model, [x])
+    accuracy.baseline(module_of(lambda x: x.mul_(2)), [x])
+    assert model.total.eq(0).all()
+    assert x.eq(1).all()
+
+
+def _skip_block(block, args, _):
+    shortcut = getattr(block, "downsample", None)
+    return args[0] if shortcut is None else shortcut(args[0]).relu()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", zoo.BATCH_ONE, ids=lambda case: case.name)
+def test_dropping_any_block_fails_the_check(case):
+    model, inputs = case.model("cpu", torch.float16), case.inputs("cpu", torch.float16)
+    expected = accuracy.baseline(model, inputs)
+    assert accuracy.compare(expected.eager, expected).bound < 0.03
+
+    # float16's bound is the loosest that the benchmark applies. The maimed model runs in float32, which is quicker.
+    model, inputs = model.float(), [x.float() if x.is_floating_point() else x for x in inputs]
+
+    def verdict():
+        with torch.no_grad():
+            return accuracy.compare(torch.utils._pytree.tree_map(torch.Tensor.half, model(*inputs)), expected)
+
+    assert verdict().ok
+    kinds = ("Bottleneck", "BertLayer", "EncoderBlock", "GPT2Block", "CNBlock")
+    blocks: dict[str, nn.Module] = {name: m for name, m in model.named_modules() if type(m).__name__ in kinds}
+    assert len(blocks) >= 12
+    for name, block in blocks.items():
+        with block.register_forward_hook(_skip_block):
+            assert not verdict().ok, name

@@ -1,0 +1,82 @@
+"""One engine for a range of sizes."""
+
+import pytest
+import torch
+
+import cupola
+from bench import zoo
+from cupola.accuracy import assert_matches
+from small_models import convnet, mlp, module_of
+
+
+def ranged(low, best, high, **options):
+    return cupola.Input(min_shape=low, opt_shape=best, max_shape=high, **options)
+
+
+def test_a_range_includes_0_and_1_and_survives_a_file(device, tmp_path):
+    model = mlp(device)
+    fast = cupola.compile(model, inputs=[ranged((0, 16), (1, 16), (40, 16))])
+    cupola.save(fast, tmp_path / "mlp.cupola")
+    for module in (fast, cupola.load(tmp_path / "mlp.cupola", device)):
+        for batch in (0, 1, 2, 17, 40, 1):
+            assert_matches(module, model, torch.randn(batch, 16, device=device))
+        with pytest.raises(cupola.InvalidArgumentError, match="0 to 40, not 41"):
+            module(torch.randn(41, 16, device=device))
+
+
+def test_image_sizes(device):
+    model = convnet(device)
+    fast = cupola.compile(model, inputs=[ranged((1, 3, 8, 8), (2, 3, 16, 16), (4, 3, 40, 40))])
+    for shape in ((1, 3, 8, 40), (3, 3, 21, 9), (4, 3, 16, 16)):
+        assert_matches(fast, model, torch.randn(shape, device=device))
+
+
+@pytest.mark.parametrize("shared", [None, {0: "rows"}])
+def test_inputs_share_a_size(device, shared):
+    model = module_of(lambda x, y: torch.cat([x, y], 1).sum(0))
+    specs = [ranged((1, width), (4, width), (9, width), shared_dims=shared) for width in (2, 3)]
+    fast = cupola.compile(model, inputs=specs, device=device)
+    x, y = torch.randn(7, 2, device=device), torch.randn(7, 3, device=device)
+    assert_matches(fast, model, x, y)
+    with pytest.raises(cupola.InvalidArgumentError, match="'y'"):
+        fast(x, y[:6])
+
+
+def test_a_size_can_be_returned(device):
+    model = module_of(lambda x: (x + 1, 2 * x.shape[0]))
+    fast = cupola.compile(model, inputs=[ranged((1,), (4,), (9,))], device=device)
+    assert_matches(fast, model, torch.randn(7, device=device))
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_branch_on_a_size_of_1_is_not_lost(check):
+    model = module_of(lambda x: x + 1 if x.shape[0] == 1 else x - 1)
+    with pytest.raises(cupola.CupolaError, match=r"nearest that it covers is \[\[2\]\]"):
+        cupola.compile(model, inputs=[ranged((1,), (4,), (8,))], check=check)
+
+
+def test_a_branch_inside_the_range_is_never_taken_wrongly():
+    model = module_of(lambda x: x + 1 if x.shape[0] == 5 else x - 1)
+    fast = cupola.compile(model, inputs=[ranged((2,), (4,), (8,))], device="cpu")
+    assert_matches(fast, model, torch.randn(6))
+    with pytest.raises(cupola.InvalidArgumentError, match="5"):
+        fast(torch.randn(5))
+
+
+def test_an_exports_own_range_is_kept_or_narrowed(device):
+    model, x = mlp(device), torch.randn(4, 16, device=device)
+    program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    large = torch.randn(100, 16, device=device)
+    assert_matches(cupola.compile(program, inputs=[x]), model, large)
+    narrow = cupola.compile(program, inputs=[ranged((2, 16), (4, 16), (8, 16))])
+    assert_matches(narrow, model, large[:8])
+    with pytest.raises(cupola.InvalidArgumentError, match="2 to 8"):
+        narrow(large)
+
+
+def test_bert_takes_any_batch_and_length(device):
+    model = zoo.CASES["bert-small"].model(device, torch.float32)
+    spec = ranged((1, 2), (2, 24), (4, 70), dtype=torch.int64, tensor_domain=(0, 500))
+    fast = cupola.compile(model, inputs=[spec])
+    for shape in ((1, 70), (3, 5), (4, 33)):
+        assert_matches(fast, model, spec.example_tensor(shape, device))
