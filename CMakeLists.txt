@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.25)
 project(Cupola VERSION 0.1.0 LANGUAGES C CXX)
 
 option(CUPOLA_BUILD_CLI "Build the cupola command" ON)
-option(CUPOLA_BUILD_PYTHON "Build the Python binding" OFF)
 option(CUPOLA_BUILD_TESTS "Build the C++ tests and examples" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -23,6 +22,17 @@ include(CupolaComponent)
 
 add_subdirectory(src)
 
+# A build with tests includes the binding wherever it can.
+find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+if(Python_FOUND)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+set(python_by_default OFF)
+if(CUPOLA_BUILD_TESTS AND nanobind_folder AND NOT CMAKE_CROSSCOMPILING)
+  set(python_by_default ON)
+endif()
+option(CUPOLA_BUILD_PYTHON "Build the Python binding" ${python_by_default})
 if(CUPOLA_BUILD_PYTHON)
   add_subdirectory(python)
 endif()

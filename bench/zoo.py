@@ -143,5 +143,8 @@ SMALL = (
     Case("convnext-small", _small_convnext, (2, 3, 56, 56)),
 )
 
+# With these weights the accuracy rule never allows more in float16, and dropping any one block costs more.
+LOOSEST_FLOAT16_BOUND = 0.03
+
 SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "held-out": HELD_OUT, "small": SMALL}
 CASES = {case.name: case for suite in SUITES.values() for case in suite}

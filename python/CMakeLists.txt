@@ -1,7 +1,5 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
+find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_folder}")
 
 set(package "${CMAKE_CURRENT_BINARY_DIR}/cupola")
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)

@@ -1,8 +1,9 @@
 """The rule that every other test leans on must itself reject wrong answers."""
 
+import dataclasses
+
 import pytest
 import torch
-from torch import nn
 
 from bench import zoo
 from cupola import accuracy
@@ -96,20 +97,17 @@ def _skip_block(block, args, _):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", zoo.BATCH_ONE, ids=lambda case: case.name)
 def test_dropping_any_block_fails_the_check(case):
-    model, inputs = case.model("cpu", torch.float16), case.inputs("cpu", torch.float16)
-    expected = accuracy.baseline(model, inputs)
-    assert accuracy.compare(expected.eager, expected).bound < 0.03
-
-    # float16's bound is the loosest that the benchmark applies. The maimed model runs in float32, which is quicker.
-    model, inputs = model.float(), [x.float() if x.is_floating_point() else x for x in inputs]
+    model, inputs = case.model("cpu", torch.float32), case.inputs("cpu", torch.float32)
+    # Eager float16 takes minutes on a CPU, so this uses a bound that is looser than any that float16 gets.
+    expected = dataclasses.replace(accuracy.baseline(model, inputs), floor=zoo.LOOSEST_FLOAT16_BOUND)
 
     def verdict():
         with torch.no_grad():
-            return accuracy.compare(torch.utils._pytree.tree_map(torch.Tensor.half, model(*inputs)), expected)
+            return accuracy.compare(model(*inputs), expected)
 
     assert verdict().ok
     kinds = ("Bottleneck", "BertLayer", "EncoderBlock", "GPT2Block", "CNBlock")
-    blocks: dict[str, nn.Module] = {name: m for name, m in model.named_modules() if type(m).__name__ in kinds}
+    blocks = {name: m for name, m in model.named_modules() if type(m).__name__ in kinds}
     assert len(blocks) >= 12
     for name, block in blocks.items():
         with block.register_forward_hook(_skip_block):

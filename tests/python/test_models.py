@@ -19,7 +19,8 @@ def check_case(case, device, dtype):
     model = case.model(device, dtype)
     # The check is made below, on inputs that the compiler has not seen.
     fast = cupola.compile(model, inputs=case.inputs(device, dtype), check=False)
-    accuracy.assert_matches(fast, model, *case.inputs(device, dtype, seed=1))
+    report = accuracy.assert_matches(fast, model, *case.inputs(device, dtype, seed=1))
+    assert dtype == torch.bfloat16 or report.bound < zoo.LOOSEST_FLOAT16_BOUND
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
