@@ -155,27 +155,31 @@ Value slice(Value x, int axis, const Expr& start, const Expr& length, const Expr
   return view(x, std::move(shape), std::move(index));
 }
 
-Value pad(Value x, std::span<const Expr> before, std::span<const Expr> after, Scalar value) {
+Value view_or(Value x, const Shape& shape, IndexMap index, Scalar value) {
   Builder& builder = *x.builder;
   const Shape from = x.shape();
-  Shape shape = from;
-  for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = before[axis] + from[axis] + after[axis];
   if (element_count(from) == 0) return builder.fill(x.dtype(), shape, value);
-  IndexMap index = axes_of(shape);
   Value inside;
   const auto require = [&](const Expr& low, const Expr& high) {
     if (provably_less_equal(low, high)) return;
     const Value holds = apply(Op::LessEqual, {builder.index(shape, low), builder.index(shape, high)});
     inside = inside ? apply(Op::And, {inside, holds}) : holds;
   };
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const Expr position = index[axis] - before[axis];
-    require(0, position);
-    require(position, from[axis] - 1);
-    index[axis] = max(min(position, from[axis] - 1), 0);
+  for (size_t axis = 0; axis < from.size(); ++axis) {
+    require(0, index[axis]);
+    require(index[axis], from[axis] - 1);
+    index[axis] = max(min(index[axis], from[axis] - 1), 0);
   }
   const Value nearest = view(x, shape, std::move(index));
   return inside ? select(inside, nearest, fill_like(nearest, value)) : nearest;
+}
+
+Value pad(Value x, std::span<const Expr> before, std::span<const Expr> after, Scalar value) {
+  Shape shape = x.shape();
+  for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = before[axis] + shape[axis] + after[axis];
+  IndexMap index = axes_of(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) index[axis] = index[axis] - before[axis];
+  return view_or(x, shape, std::move(index), value);
 }
 
 Value gather(Value data, Shape shape, IndexMap index, std::vector<Value> indices) {

@@ -68,6 +68,8 @@ inline Value permute(Value x, std::initializer_list<int> order) {
 Value broadcast_to(Value x, Shape shape);
 Shape broadcast_shapes(const Shape& a, const Shape& b);
 Value slice(Value x, int axis, const Expr& start, const Expr& length, const Expr& step = 1);
+// A view whose index may leave x, and gives `value` there.
+Value view_or(Value x, const Shape& shape, IndexMap index, Scalar value);
 // Negative amounts crop.
 Value pad(Value x, std::span<const Expr> before, std::span<const Expr> after, Scalar value);
 

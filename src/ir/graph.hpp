@@ -41,7 +41,7 @@ std::optional<Prim> prim_named(std::string_view name);
 
 struct ConstantAttr {
   Tensor tensor;
-  // The state_dict name of a parameter or buffer. Empty for literals and folded values.
+  // The state_dict name of a parameter or buffer, or of one that it was folded from. Empty for literals.
   std::string name;
 };
 

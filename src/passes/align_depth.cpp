@@ -17,24 +17,24 @@ Value pad_depth(Value x, int64_t unit) {
   return after == none ? x : pad(x, none, after, 0.0);
 }
 
-// Pads or crops the spatial axes to whole blocks, and moves the positions within each block into the channels.
-Value space_to_depth(Value x, std::span<const int64_t> block, std::span<const int64_t> before, const Shape& blocks) {
-  const int spatial = static_cast<int>(block.size());
-  Shape pad_before(x.rank(), 0), pad_after(x.rank(), 0), shape{x.size(0)}, cell;
-  for (int axis = 0; axis < spatial; ++axis) {
-    pad_before[axis + 1] = before[axis];
-    pad_after[axis + 1] = blocks[axis] * block[axis] - before[axis] - x.size(axis + 1);
-    shape.push_back(blocks[axis]);
-    cell.emplace_back(block[axis]);
-  }
+// Pads or crops the spatial axes to whole blocks, moves the positions within each block into the channels, and pads
+// those to a multiple of `unit`.
+Value space_to_depth(Value x, std::span<const int64_t> block, std::span<const int64_t> before, const Shape& blocks,
+                     int64_t unit) {
+  Shape cell(block.begin(), block.end()), shape = blocks;
   cell.push_back(x.size(-1));
-  shape.push_back(element_count(cell));
+  const Expr depth = element_count(cell);
+  shape.insert(shape.begin(), x.size(0));
+  shape.push_back(ceil_div(depth, unit) * unit);
 
   IndexMap index = axes_of(shape);
   const std::vector<Expr> within = unflatten(index.back(), cell);
-  for (int axis = 0; axis < spatial; ++axis) index[axis + 1] = index[axis + 1] * block[axis] + within[axis];
-  index.back() = within.back();
-  return view(pad(x, pad_before, pad_after, 0.0), shape, index);
+  for (size_t axis = 0; axis < block.size(); ++axis) {
+    index[axis + 1] = index[axis + 1] * block[axis] + within[axis] - before[axis];
+  }
+  // Past the cell, this is past the channels.
+  index.back() = within.back() + floor_div(index.back(), depth) * cell.back();
+  return view_or(x, shape, index, 0.0);
 }
 
 // The channels of `width` neighbours along the last spatial axis, side by side. In memory they already are.
@@ -62,8 +62,8 @@ Value deepen_conv(Value x, int64_t unit) {
     taps.push_back(ceil_div(weight.size(axis + 1), attr.stride[axis]));
     blocks.push_back(x.size(axis + 1) + taps.back() - 1);
   }
-  image = pad_depth(space_to_depth(image, attr.stride, attr.pad_before, blocks), unit);
-  weight = pad_depth(space_to_depth(weight, attr.stride, zeros, taps), unit);
+  image = space_to_depth(image, attr.stride, attr.pad_before, blocks, unit);
+  weight = space_to_depth(weight, attr.stride, zeros, taps, unit);
   if (taps.back() != 1) {
     image = windows_of(image, taps.back());
     weight = windows_of(weight, taps.back());

@@ -22,6 +22,7 @@ struct Pattern {
   std::optional<NodeRef> mask;  // a float is added to the scores; a Bool selects between them and `hidden_score`
   bool true_hides = false;
   double hidden_score = 0;
+  bool is_safe = false;  // its softmax gives zeros for a row of -inf, as Attention does
 };
 
 // Walks back from the second matmul. Nothing outside the pattern may use a node in it.
@@ -30,11 +31,15 @@ class Matcher {
   explicit Matcher(const Graph& graph) : uses_(graph.use_counts()) {}
 
   std::optional<Pattern> match(NodeRef product) const {
-    const NodeRef weights = skip_conversions(product.input(0));
+    NodeRef weights = skip_conversions(product.input(0));
+    const std::optional<NodeRef> tested = uses_[weights.id()] == 1 ? tested_maximum(weights) : std::nullopt;
+    if (tested) weights = weights.input(2);
     const std::optional<NodeRef> logits = uses_[weights.id()] == 1 ? softmax_operand(weights) : std::nullopt;
     if (!logits) return std::nullopt;
+    const NodeId maximum = weights.input(0).input(0).input(1).source().id();
+    if (uses_[maximum] != (tested ? 2 : 1) || (tested && tested->id() != maximum)) return std::nullopt;
 
-    Pattern pattern{*logits, weights->shape};
+    Pattern pattern{.scores = *logits, .shape = weights->shape, .is_safe = tested.has_value()};
     // The maximum and the subtraction both use the logits.
     for (int users = 2; uses_[pattern.scores.id()] == users; users = 1) {
       if (pattern.scores.is(Prim::MatMul)) return fits(pattern.scores, product) ? std::optional(pattern) : std::nullopt;
@@ -62,7 +67,15 @@ class Matcher {
     const NodeRef reduced = spread.source();
     return reduced.is(Prim::Reduce) && reduced.input(0).id() == of.id() && reduced->as<ReduceAttr>().op == op &&
            reduced->as<ReduceAttr>().axes == std::vector{of->rank() - 1} && spread.index() == axes_of(reduced->shape) &&
-           uses_[spread.id()] == 1 && uses_[reduced.id()] == 1;
+           uses_[spread.id()] == 1;
+  }
+
+  // m, where `x` is 0 in the rows whose m is -inf.
+  static std::optional<NodeRef> tested_maximum(NodeRef x) {
+    if (!x.is(Op::Select) || x.input(1).fill_value() != 0.0) return std::nullopt;
+    const NodeRef test = x.input(0).source();
+    if (!test.is(Op::Equal) || test.input(1).fill_value() != -kInfinity) return std::nullopt;
+    return x.input(0).index() == axes_of(test->shape) ? std::optional(test.input(0)) : std::nullopt;
   }
 
   // x, where `weights` is exp(x - max x) / sum exp(x - max x).
@@ -153,13 +166,14 @@ Value replace_queries(Value q, Value rows, double value) {
 void keep_hidden_rows(const Pattern& pattern, Value& q, Value& mask) {
   const Value best = reduce_keys(Op::Max, mask);
   if (mask.dtype() == DType::Bool) {
+    if (pattern.is_safe && std::isinf(pattern.hidden_score)) return;
     const Value hidden = apply(Op::Not, {best});
     q = replace_queries(q, hidden, std::isinf(pattern.hidden_score) ? kNaN : 0);
     mask = apply(Op::Or, {mask, hidden});
     return;
   }
   const auto best_is = [&](double value) { return apply(Op::Equal, {best, fill_like(best, value)}); };
-  mask = select(best_is(-kInfinity), fill_like(mask, kNaN), mask);
+  if (!pattern.is_safe) mask = select(best_is(-kInfinity), fill_like(mask, kNaN), mask);
   // Adding the lowest F16 swallows a score in F16, but not in the F32 that Attention computes in.
   if (mask.dtype() == DType::F16) q = replace_queries(q, best_is(kLowestHalf), 0);
 }

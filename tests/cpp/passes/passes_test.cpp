@@ -1,0 +1,195 @@
+#include "fixture.hpp"
+
+namespace cupola {
+namespace {
+
+using Simplify = PassTest;
+
+TEST_F(Simplify, RemovesDeadRepeatedAndIdleNodes) {
+  dtype_ = DType::F16;
+  const Value x = input({4, 6});
+  apply(Op::Sin, {x});
+  const Value same = cast(cast(x * fill_like(x, 1.0), DType::F32), DType::F16) - fill_like(x, 0.0);
+  const Value chosen = select(builder_.fill(DType::Bool, {4, 6}, int64_t{1}), same, -x);
+  optimise_and_compare({apply(Op::Exp, {permute(x, {1, 0})}) + apply(Op::Exp, {permute(chosen, {1, 0})})});
+  EXPECT_EQ(optimised_.size(), 4);
+}
+
+TEST_F(Simplify, KeepsACastThatRoundsAndASumThatChangesAZero) {
+  const Value x = input({8}), zeros = input({2}, tensor_of(DType::F32, {2}, [](int64_t) { return -0.0; }));
+  optimise_and_compare(
+      {cast(cast(x, DType::BF16), DType::F32), fill_like(zeros, 1.0) / (zeros + fill_like(zeros, 0.0))});
+  EXPECT_EQ(count(Prim::Cast), 2);
+}
+
+TEST_F(Simplify, LeavesIntegersThatWrap) {
+  Value x = builder_.index({5}, Expr::axis(0, 5));
+  for (int i = 0; i < 4; ++i) x = x * fill_like(x, int64_t{1103515245}) + fill_like(x, int64_t{12345});
+  optimise_and_compare({apply(Op::Less, {x, fill_like(x, int64_t{0})})});
+}
+
+TEST_F(Simplify, AGatherOfConsecutivePositionsIsAView) {
+  const Expr length = symbol(5, 16);
+  const Value positions = builder_.constant(tensor_of(DType::I64, {16, 1}, [](int64_t i) { return i + 2; }), "ids");
+  const Value ids = slice(positions, 0, 0, length);
+  const Value wrapped =
+      select(apply(Op::Less, {ids, fill_like(ids, int64_t{0})}), ids + fill_like(ids, int64_t{18}), ids);
+  const Value rows = gather(weight({18, 4}), {length, 4}, {Expr::value(0, 18), Expr::axis(1, 4)}, {wrapped});
+  optimise_and_compare({input({length, 4}) + rows});
+  EXPECT_EQ(count(Prim::Gather), 0);
+  EXPECT_EQ(count(Prim::Pointwise), 1);
+}
+
+TEST_F(Simplify, AGatherThatMayLeaveItsTableKeepsItsCheck) {
+  const Expr length = symbol(5, 32);
+  const Value ids = builder_.index({length}, Expr::axis(0, length));
+  optimise_and_compare({gather(weight({16}), {length}, {Expr::value(0, 16)}, {ids})});
+  EXPECT_EQ(count(Prim::Gather), 1);
+}
+
+using FoldConstants = PassTest;
+
+TEST_F(FoldConstants, FoldsTheSmallValueAndKeepsTheBroadcast) {
+  const Value x = input({symbol(3, 100), 50, 4});
+  optimise_and_compare({x * apply(Op::Exp, {broadcast_to(weight({4}), x.shape()) + weight({4})})});
+  ASSERT_EQ(count(Prim::Constant), 1);
+  EXPECT_EQ(all(Prim::Constant)[0].as<ConstantAttr>().tensor.count(), 4);
+  EXPECT_EQ(count(Prim::Pointwise), 1);
+}
+
+TEST_F(FoldConstants, AUniformLiteralIsAFillButAUniformWeightIsNot) {
+  const Value x = input({4});
+  optimise_and_compare({x * apply(Op::Exp, {fill_like(x, 2.0)}) * apply(Op::Exp, {weight({4}, 1, 1)})});
+  EXPECT_EQ(count(Prim::Fill), 1);
+  EXPECT_EQ(count(Prim::Constant), 1);
+}
+
+TEST_F(FoldConstants, AReshapedWeightIsNotCopiedAndATransposedOneIsDense) {
+  const Value x = input({1, 3, 8}), table = weight({5, 8});
+  const Value y = matmul(x, reshape(table, {1, 5, 8}));
+  optimise_and_compare({matmul(relu(y), permute(weight({1, 5, 7}), {0, 2, 1}))});
+  const auto weight_of = [&](int id) { return optimised_[all(Prim::MatMul)[id].inputs[1]]; };
+  EXPECT_EQ(weight_of(0).as<ConstantAttr>().tensor.data, table.node().as<ConstantAttr>().tensor.data);
+  EXPECT_EQ(weight_of(1).prim, Prim::Constant);
+}
+
+TEST_F(FoldConstants, PaddingStaysArithmetic) {
+  const Shape one{1, 1};
+  optimise_and_compare({pad(input({6, 6}), one, one, 3.0)});
+  EXPECT_EQ(count(Prim::Constant), 0);
+}
+
+class FoldScales : public PassTest {
+ protected:
+  Value batch_norm(Value x) {
+    const int64_t channels = x.size(1).constant();
+    const auto statistic = [&](double least) { return cast(weight({channels, 1, 1}, least, 2), DType::F32); };
+    const Value centred = cast(x, DType::F32) - statistic(-2);
+    return cast(centred / apply(Op::Sqrt, {statistic(0.5)}) * statistic(0.5) + statistic(-2), x.dtype());
+  }
+};
+
+TEST_F(FoldScales, BatchNormBecomesOneBias) {
+  dtype_ = DType::F16;
+  optimise_and_compare({relu(batch_norm(conv2d(input({2, 8, 6, 6}), 16, 3) + weight({16, 1, 1})))});
+  EXPECT_EQ(count(Prim::Pointwise), 2);
+  EXPECT_EQ(count(Prim::Cast), 0);
+  EXPECT_EQ(count(Prim::Constant), 2);
+}
+
+TEST_F(FoldScales, AScaleThatWouldLoseTheWeightsStaysOutOfThem) {
+  dtype_ = DType::F16;
+  const Value x = input({4, 16});
+  const Value tiny = linear(x * fill_like(x, 1000.0), 8) * weight({8}, 1e-6, 2e-6);
+  const Value huge = linear(x * fill_like(x, 0.001), 8, false) * weight({8}, 500, 600) * weight({8}, 500, 600);
+  optimise_and_compare({tiny, huge});
+}
+
+TEST_F(FoldScales, AScaleOfTheRowsIsNotFolded) {
+  optimise_and_compare({weight({8}) - linear(input({8, 8}), 8) * weight({8, 1})});
+  EXPECT_EQ(count(Prim::Pointwise), 3);
+}
+
+TEST_F(FoldScales, FollowsSlicesAndSubtractions) {
+  optimise_and_compare({weight({4}) - slice(linear(input({3, 8}), 8), 1, 4, 4),
+                        weight({8}) - linear(input({3, 8}), 8) / weight({8}, 1, 2)});
+  EXPECT_EQ(count(Prim::Pointwise), 3);
+}
+
+TEST_F(FoldScales, ASharedWeightIsNotCopied) {
+  const Value w = weight({1, 8, 8});
+  optimise_and_compare({matmul(relu(matmul(input({1, 3, 8}), w) * weight({8})), w) * weight({8})});
+  EXPECT_EQ(all(Prim::MatMul)[0].inputs[1], all(Prim::MatMul)[1].inputs[1]);
+}
+
+using MatMuls = PassTest;
+
+TEST_F(MatMuls, APointwiseConvolutionIsAMatMul) {
+  optimise_and_compare({conv2d(conv2d(input({symbol(2, 8), 8, 5, 5}), 4, 1), 4, 1, 2)});
+  EXPECT_EQ(count(Prim::MatMul), 1);
+  EXPECT_EQ(count(Prim::Conv), 1);
+}
+
+TEST_F(MatMuls, AConvolutionKeepsItsRightToTf32) {
+  optimise_and_compare({conv2d(input({2, 8, 5, 5}), 4, 1)}, kMatrixUnits);
+  EXPECT_EQ(count(Prim::Conv), 1);
+}
+
+TEST_F(MatMuls, BatchesThatShareAWeightAreJoined) {
+  optimise_and_compare({matmul(input({3, 4, 8}), broadcast_to(weight({5, 8}), {3, 5, 8}))});
+  EXPECT_EQ(all(Prim::MatMul).at(0).shape, (Shape{1, 12, 5}));
+}
+
+TEST_F(MatMuls, ASequenceFirstLayerCopiesNothing) {
+  const Value x = input({symbol(3, 8), 5, 8});
+  optimise_and_compare({x + permute(linear(permute(x, {1, 0, 2}), 8), {1, 0, 2})});
+  EXPECT_EQ(kernels(), 1);
+}
+
+TEST_F(MatMuls, QueriesKeysAndValuesAreOneMatMul) {
+  const Expr length = symbol(5, 64);
+  const Value x = input({2, length, 16});
+  const auto heads = [&](int64_t count, bool bias) {
+    return reshape(linear(x, count * 8, bias), {2, length, count, 8});
+  };
+  optimise_and_compare(
+      {linear(reshape(attention(heads(4, true), heads(2, false), heads(2, true), {}, {0.1}), {2, length, 32}), 16)});
+  EXPECT_EQ(count(Prim::MatMul), 2);
+  EXPECT_EQ(kernels(), 3);
+}
+
+TEST_F(MatMuls, SiblingsWithActivationsStayApart) {
+  const Value x = input({4, 16});
+  optimise_and_compare({relu(linear(x, 8)), relu(linear(x, 24))});
+  EXPECT_EQ(count(Prim::MatMul), 2);
+}
+
+struct Stem {
+  int64_t channels, kernel, stride, padding, dilation;
+  Prim becomes;
+  int64_t depth;
+};
+
+class AlignDepth : public PassTest, public testing::WithParamInterface<Stem> {};
+
+TEST_P(AlignDepth, GivesADeepAlignedOperationAfterOneCopy) {
+  const Stem stem = GetParam();
+  dtype_ = DType::F16;
+  const Value x = input({2, stem.channels, 17, symbol(4, 100) + 16});
+  const Value y = conv2d(x, 8, stem.kernel, stem.stride, stem.padding, stem.dilation);
+  optimise_and_compare({permute(relu(y), {0, 2, 3, 1})}, kMatrixUnits);
+  ASSERT_EQ(count(stem.becomes), 1);
+  EXPECT_EQ(optimised_[all(stem.becomes)[0].inputs[1]].shape.back(), stem.depth);
+  EXPECT_EQ(kernels(), 2);
+}
+
+INSTANTIATE_TEST_SUITE_P(Stems, AlignDepth,
+                         testing::Values(Stem{3, 7, 2, 3, 1, Prim::Conv, 64}, Stem{3, 3, 2, 1, 1, Prim::Conv, 32},
+                                         Stem{3, 3, 1, 1, 1, Prim::Conv, 24}, Stem{4, 5, 2, 0, 1, Prim::Conv, 48},
+                                         Stem{1, 11, 4, 2, 1, Prim::Conv, 48}, Stem{3, 4, 4, 0, 1, Prim::MatMul, 48},
+                                         Stem{3, 7, 7, 0, 1, Prim::MatMul, 152}, Stem{3, 2, 3, 1, 1, Prim::MatMul, 32},
+                                         Stem{3, 3, 2, 2, 2, Prim::Conv, 8}, Stem{20, 3, 1, 1, 1, Prim::Conv, 24},
+                                         Stem{5, 1, 1, 0, 1, Prim::MatMul, 8}));
+
+}  // namespace
+}  // namespace cupola
