@@ -14,21 +14,6 @@ namespace {
 // Every integer type holds the values below this.
 constexpr int64_t kIntegerLimit = 100;
 
-// One step as a schedule of its own: it reads inputs and its real constants, and writes outputs.
-Schedule isolate(const Schedule& schedule, const Step& step) {
-  Schedule alone{{}, {Step{step.group}}};
-  for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
-    Buffer buffer = schedule.buffers[step.buffers[slot]];
-    if (buffer.kind != Buffer::Kind::Constant) {
-      buffer.kind = step.group.slots[slot].written ? Buffer::Kind::Output : Buffer::Kind::Input;
-      buffer.index = slot;
-    }
-    alone.buffers.push_back(std::move(buffer));
-    alone.steps[0].buffers.push_back(slot);
-  }
-  return alone;
-}
-
 // Integers below this are likely to be valid wherever the group uses them as indices.
 int64_t index_limit(const Group& group, Sizes hints) {
   int64_t limit = kIntegerLimit;

@@ -6,6 +6,20 @@
 
 namespace cupola {
 
+Schedule isolate(const Schedule& schedule, const Step& step) {
+  Schedule alone{{}, {Step{step.group}}};
+  for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
+    Buffer buffer = schedule.buffers[step.buffers[slot]];
+    if (buffer.kind != Buffer::Kind::Constant) {
+      buffer.kind = step.group.slots[slot].written ? Buffer::Kind::Output : Buffer::Kind::Input;
+      buffer.index = slot;
+    }
+    alone.buffers.push_back(std::move(buffer));
+    alone.steps[0].buffers.push_back(slot);
+  }
+  return alone;
+}
+
 Stage::Stage(const Schedule& schedule, Backend& backend, Sizes sizes)
     : schedule_(schedule), backend_(backend), sizes_(sizes) {
   std::vector<std::pair<const Buffer*, size_t>> offsets;

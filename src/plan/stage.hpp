@@ -9,6 +9,9 @@
 
 namespace cupola {
 
+// One step as a schedule of its own: it reads inputs and its real constants, and writes outputs.
+Schedule isolate(const Schedule& schedule, const Step& step);
+
 class Stage {
  public:
   // Each input and output is followed by this many spare bytes, where a write past its end can be seen.
