@@ -21,6 +21,10 @@ struct Family {
 // Those that hold a reference tactic come first.
 constexpr Family kFamilies[] = {
     {"loop", add_loop_tactics},
+    {"attention", add_attention_tactics},
+    {"scan_and_sort", add_scan_and_sort_tactics},
+    {"depthwise", add_depthwise_tactics},
+    {"matrix_vector", add_matrix_vector_tactics},
     {"cublaslt", add_cublaslt_tactics},
     {"cudnn_conv", add_cudnn_conv_tactics},
     {"cudnn_attention", add_cudnn_attention_tactics},

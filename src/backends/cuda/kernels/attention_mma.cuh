@@ -1,0 +1,214 @@
+// Attention on mma.sync, for fp16 and bf16 from sm_80.
+// A block has kQueryWarps by kKeyWarps warps. Each takes 16 queries, and kWarpKeys of the keys of every step.
+// Warps that share queries merge their results at the end, which shortens the critical path of small problems.
+#pragma once
+
+#include "softmax.cuh"
+
+using T = Config::T;
+constexpr int kQueryWarps = Config::kQueryWarps, kKeyWarps = Config::kKeyWarps, kWarpKeys = Config::kWarpKeys;
+constexpr int kThreads = 32 * kQueryWarps * kKeyWarps;
+constexpr int kBlockRows = 16 * kQueryWarps, kStepKeys = kKeyWarps * kWarpKeys;
+
+// Rows of `Depth` elements in shared memory, filled with zeros to a multiple of 16. They lie an odd multiple of
+// 16 bytes apart, so that the eight rows of an ldmatrix fall in different banks.
+template <int Rows, int Depth>
+struct Tile {
+  static constexpr int kDepth = (Depth + 15) / 16 * 16;
+  alignas(16) T at[Rows][kDepth + 8];
+
+  // Starts to copy from source(row, column). Rows from `rows` on become zeros.
+  template <class Source>
+  INLINE void fetch(Offset rows, Source source) {
+    constexpr int kChunks = kDepth / 8, kRowsAtOnce = kThreads / kChunks;
+    const int first_row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * 8;
+    if (kThreads % kChunks != 0 && first_row >= kRowsAtOnce) return;
+#pragma unroll
+    for (int i = 0; i < Rows; i += kRowsAtOnce) {
+      const int row = first_row + i;
+      if (i + kRowsAtOnce > Rows && row >= Rows) break;
+      // A copy of no bytes reads nothing, and writes zeros.
+      const int bytes = row < rows && column < Depth ? 16 : 0;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&at[row][column])),
+                   "l"(source(row, column)), "r"(bytes)
+                   : "memory");
+    }
+  }
+};
+
+using QueryTile = Tile<kBlockRows, Config::kDepth>;
+using KeyTile = Tile<kStepKeys, Config::kDepth>;
+using ValueTile = Tile<kStepKeys, Config::kValueDepth>;
+constexpr int kStages = Config::kSingleStep ? 1 : 2;
+
+union Shared {
+  struct {
+    QueryTile queries;
+    KeyTile keys[kStages];
+    ValueTile values[kStages];
+  } in;
+  struct {
+    alignas(16) float sums[kKeyWarps][kBlockRows][ValueTile::kDepth + 8];
+    float2 peak_and_total[kKeyWarps][kBlockRows];
+  } out;
+};
+static_assert(sizeof(Shared) == Config::kSharedBytes);
+
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for every thread's copies, but for those of the last commit.
+INLINE void await_older_copies() {
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  __syncthreads();
+}
+
+// Four 8 by 8 matrices. Lanes 8 * i to 8 * i + 7 point at the rows of matrix i.
+template <bool Transpose>
+INLINE void load_matrices(u32 (&to)[4], const T* row) {
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+// d[16 x 8] += a[16 x 16] b[16 x 8]
+INLINE void multiply_add(float* d, const u32* a, const u32* b) {
+#define MMA(type)                                                                     \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kSame<T, f16>) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
+#undef MMA
+}
+
+// Combines the parts that the key warps have left in shared memory, and stores the block's rows.
+INLINE void merge_and_store(const Operands& p, const QueryBlock& block, const Shared& shared) {
+  constexpr int kChunks = Config::kValueDepth / 4;
+#pragma unroll 4
+  for (int item = threadIdx.x; item < kBlockRows * kChunks; item += kThreads) {
+    const int row = item / kChunks, column = item % kChunks * 4;
+    float peak = -infinity(), total = 0.0f, merged[4] = {};
+#pragma unroll
+    for (int part = 0; part < kKeyWarps; ++part) peak = fmaxf(peak, shared.out.peak_and_total[part][row].x);
+#pragma unroll
+    for (int part = 0; part < kKeyWarps; ++part) {
+      const float2 state = shared.out.peak_and_total[part][row];
+      const float weight = kKeyWarps == 1 ? 1.0f : softmax_weight(state.x, peak);
+      const auto sums = load_pack<4>(&shared.out.sums[part][row][column]);
+      total = fmaf(state.y, weight, total);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) merged[i] = fmaf(sums[i], weight, merged[i]);
+    }
+#pragma unroll
+    for (float& value : merged) value *= softmax_normalizer(total);
+    const Offset query = block.first_query + row;
+    if (query < Config::queries(p)) store_pack(Config::result(p, block.batch, query, block.head, column), merged);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) attention_mma(const Operands p) {
+  extern __shared__ Shared shared_memory[];
+  Shared& shared = shared_memory[0];
+  let_next_start();
+  const QueryBlock block(p, blockIdx.x, kBlockRows);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int key_warp = warp / kQueryWarps, warp_row = warp % kQueryWarps * 16, warp_key = key_warp * kWarpKeys;
+  const Offset warp_query = block.first_query + warp_row;
+  const Offset key_end = visible_keys(p, block.first_query + kBlockRows - 1);
+  const Offset warp_key_end = warp_query < Config::queries(p) ? visible_keys(p, warp_query + 15) : 0;
+
+  const auto fetch_keys = [&](int stage, Offset first) {
+    shared.in.keys[stage].fetch(key_end - first, [&](int row, int column) {
+      return Config::k(p, block.batch, first + row, block.key_head, column);
+    });
+  };
+  const auto fetch_values = [&](int stage, Offset first) {
+    shared.in.values[stage].fetch(key_end - first, [&](int row, int column) {
+      return Config::v(p, block.batch, first + row, block.key_head, column);
+    });
+  };
+
+  wait_for_previous();
+  shared.in.queries.fetch(Config::queries(p) - block.first_query, [&](int row, int column) {
+    return Config::q(p, block.batch, block.first_query + row, block.head, column);
+  });
+  fetch_keys(0, 0);
+  commit_copies();
+  fetch_values(0, 0);
+  commit_copies();
+
+  RunningSoftmax<4> rows[2];
+  float sums[ValueTile::kDepth / 2] = {};
+  // There is always a first step, so that no copy is in flight when the results take over shared memory.
+  for (Offset first = 0, stage = 0;; first += kStepKeys, stage ^= 1) {
+    const bool is_last = Config::kSingleStep || first + kStepKeys >= key_end;
+    const bool has_work = first + warp_key < warp_key_end;
+    ScoreTile<kWarpKeys> tile{warp_query, first + warp_key};
+    if (has_work) tile.load_masks(p, block.batch, block.head);
+
+    await_older_copies();
+    if (!is_last) fetch_keys(stage ^ 1, first + kStepKeys);
+    commit_copies();
+    u32 weights[kWarpKeys / 4];
+    if (has_work) {
+      float scores[kWarpKeys / 2] = {};
+#pragma unroll
+      for (int depth = 0; depth < KeyTile::kDepth; depth += 16) {
+        u32 a[4], b[4];
+        load_matrices<false>(a, &shared.in.queries.at[warp_row + lane % 16][depth + lane / 16 * 8]);
+#pragma unroll
+        for (int key = 0; key < kWarpKeys; key += 16) {
+          load_matrices<false>(
+              b, &shared.in.keys[stage].at[warp_key + key + lane / 16 * 8 + lane % 8][depth + lane / 8 % 2 * 8]);
+          multiply_add(scores + key / 2, a, b);
+          multiply_add(scores + key / 2 + 4, a, b + 2);
+        }
+      }
+      tile.weigh(p, scores, rows, sums, weights);
+    }
+
+    await_older_copies();
+    if (!is_last) fetch_values(stage ^ 1, first + kStepKeys);
+    commit_copies();
+    if (has_work) {
+#pragma unroll
+      for (int key = 0; key < kWarpKeys; key += 16) {
+#pragma unroll
+        for (int column = 0; column < ValueTile::kDepth; column += 16) {
+          u32 b[4];
+          load_matrices<true>(b, &shared.in.values[stage].at[warp_key + key + lane % 16][column + lane / 16 * 8]);
+          multiply_add(sums + column / 2, weights + key / 4, b);
+          multiply_add(sums + column / 2 + 4, weights + key / 4, b + 2);
+        }
+      }
+    }
+    if (is_last) break;
+  }
+
+  const float totals[2] = {rows[0].total(), rows[1].total()};
+  __syncthreads();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = warp_row + lane / 4 + 8 * half;
+    if (lane % 4 == 0) shared.out.peak_and_total[key_warp][row] = {rows[half].peak, totals[half]};
+#pragma unroll
+    for (int column = 0; column < ValueTile::kDepth; column += 8) {
+      const float pair[2] = {sums[column / 2 + 2 * half], sums[column / 2 + 2 * half + 1]};
+      store_pack(&shared.out.sums[key_warp][row][column + lane % 4 * 2], pair);
+    }
+  }
+  __syncthreads();
+  merge_and_store(p, block, shared);
+}

@@ -1,0 +1,85 @@
+// A few rows times constant weights, at the speed at which the weights can be read.
+// kTeamWarps warps share kColumns columns and split their depth. A block has kTeams such teams.
+#pragma once
+
+#include "common.cuh"
+
+using Chunk = Pack<Config::T, Config::kVector>;
+constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kVector = Config::kVector;
+constexpr int kTeams = Config::kTeams, kTeamWarps = Config::kTeamWarps, kTeamThreads = 32 * kTeamWarps;
+// In a step, each thread reads kUnroll chunks of each column.
+constexpr int kUnroll = Config::kUnroll, kSlice = kTeamThreads * kVector, kStep = kUnroll * kSlice;
+constexpr int kBlockColumns = kTeams * kColumns;
+static_assert(kRows * kBlockColumns <= kTeams * kTeamThreads, "one thread finishes each result");
+
+extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads) matrix_vector(const Operands p) {
+  __shared__ float partial[kTeamWarps][kRows][kBlockColumns];
+  let_next_start();
+  constexpr u32 kColumnBlocks = (Config::kWeightRows + kBlockColumns - 1) / kBlockColumns;
+  const Offset first_row = blockIdx.x / kColumnBlocks * kRows,
+               first_column = blockIdx.x % kColumnBlocks * kBlockColumns;
+  const int team_column = threadIdx.x / kTeamThreads * kColumns, member = threadIdx.x % kTeamThreads;
+
+  const auto is_within_depth = [&](int step, int slice) {
+    return Config::kDepth % kStep == 0 || step + slice * kSlice + member * kVector < Config::kDepth;
+  };
+  // Rows and columns past the end repeat the last one, and are not stored.
+  Chunk ahead[kUnroll][kColumns];
+  const auto load_weights = [&](int step) {
+#pragma unroll
+    for (int i = 0; i < kUnroll * kColumns; ++i) {
+      const int slice = i / kColumns;
+      const Offset column = min(first_column + team_column + i % kColumns, Offset(Config::kWeightRows - 1));
+      const auto* from = Config::b(p, 0, column, member * kVector) + step + slice * kSlice;
+      ahead[slice][i % kColumns] = is_within_depth(step, slice) ? load_pack<kVector>(from) : Chunk{};
+    }
+  };
+  load_weights(0);
+  wait_for_previous();
+
+  const int own_row = threadIdx.x / kBlockColumns, own_column = threadIdx.x % kBlockColumns;
+  const bool finishes =
+      own_row < kRows && first_row + own_row < Config::rows(p) && first_column + own_column < Config::kWeightRows;
+  Epilogue::Loaded loaded;
+  if (finishes) loaded = Epilogue::load(p, first_row + own_row, first_column + own_column);
+
+  float sums[kRows][kColumns] = {};
+#pragma unroll 2
+  for (int step = 0; step < Config::kDepth; step += kStep) {
+    Chunk weights[kUnroll][kColumns], inputs[kUnroll][kRows];
+#pragma unroll
+    for (int i = 0; i < kUnroll * kRows; ++i) {
+      const int slice = i / kRows;
+      const Offset row = min(first_row + i % kRows, Config::rows(p) - 1);
+      const auto* from = Config::a(p, 0, row, step + slice * kSlice + member * kVector);
+      inputs[slice][i % kRows] = is_within_depth(step, slice) ? load_pack<kVector>(from) : Chunk{};
+    }
+#pragma unroll
+    for (int i = 0; i < kUnroll * kColumns; ++i)
+      weights[i / kColumns][i % kColumns] = ahead[i / kColumns][i % kColumns];
+    if (step + kStep < Config::kDepth) load_weights(step + kStep);
+#pragma unroll
+    for (int i = 0; i < kUnroll * kVector; ++i) {
+      const int slice = i / kVector, element = i % kVector;
+#pragma unroll
+      for (int j = 0; j < kRows * kColumns; ++j) {
+        float& sum = sums[j / kColumns][j % kColumns];
+        sum = fmaf(inputs[slice][j / kColumns][element], weights[slice][j % kColumns][element], sum);
+      }
+    }
+  }
+
+#pragma unroll
+  for (int j = 0; j < kRows * kColumns; ++j) {
+    float sum = sums[j / kColumns][j % kColumns];
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    if (member % 32 == 0) partial[member / 32][j / kColumns][team_column + j % kColumns] = sum;
+  }
+  __syncthreads();
+  if (!finishes) return;
+  float total[1] = {};
+#pragma unroll
+  for (int warp = 0; warp < kTeamWarps; ++warp) total[0] += partial[warp][own_row][own_column];
+  Epilogue::finish(p, first_row + own_row, first_column + own_column, loaded, total);
+}
