@@ -1,0 +1,3 @@
+if(TARGET cupola_cuda)
+  cupola_test(cuda cupola_cuda cupola_cpu cupola_plan)
+endif()

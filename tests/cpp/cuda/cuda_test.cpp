@@ -1,0 +1,228 @@
+// Checks every CUDA tactic of every step of every case against the CPU backend. Without a GPU it only compiles some.
+// A kernel that faults leaves its process without a GPU, so run families apart: --gtest_filter='*OnTheGpu*/conv_*'.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <future>
+#include <map>
+#include <random>
+
+#include "backends/cpu/backend.hpp"
+#include "backends/cuda/backend.hpp"
+#include "cuda/cases.hpp"
+#include "cuda/step_runner.hpp"
+#include "plan/samples.hpp"
+#include "platform/parallel.hpp"
+
+namespace cupola::testing {
+
+void PrintTo(const Case& test_case, std::ostream* out) { *out << test_case.name; }
+
+namespace {
+
+constexpr std::array kArchitectures = {75, 87, 90, 120};
+
+struct Candidate {
+  Tactic tactic;
+  std::shared_ptr<const Kernel> kernel;
+  std::string failure;
+
+  void build() {
+    try {
+      kernel = tactic.build();
+    } catch (const std::exception& error) {
+      failure = error.what();
+    }
+  }
+};
+
+struct Subject {
+  void define(const Case& test_case) {
+    test_case.define(model);
+    schedule = fuse(model.graph, model.options);
+  }
+
+  // What each buffer holds before the first step. All but the inputs are poisoned.
+  std::vector<Tensor> initial_buffers(Sizes sizes) const {
+    std::vector<Tensor> buffers(schedule.buffers.size());
+    for (size_t id = 0; id < buffers.size(); ++id) {
+      const Buffer& buffer = schedule.buffers[id];
+      const std::vector<int64_t> shape = {evaluate(buffer.count, sizes)};
+      if (buffer.kind == Buffer::Kind::Input) {
+        buffers[id] = make_tensor(buffer.dtype, shape, model.input_values[buffer.index], buffer.index);
+      } else if (buffer.kind != Buffer::Kind::Constant) {
+        buffers[id] = Tensor::allocate(buffer.dtype, shape);
+        std::fill_n(buffers[id].data.get(), buffers[id].bytes(), kPoison);
+      }
+    }
+    return buffers;
+  }
+
+  Model model;
+  Schedule schedule;
+  std::vector<std::vector<Candidate>> candidates;  // for each step
+  std::string failure;
+};
+
+// Ends the process, naming the kernel, where one never finishes.
+class Watchdog {
+ public:
+  explicit Watchdog(const std::string& label)
+      : watcher_(std::async(std::launch::async, [label, done = done_.get_future()] {
+          if (done.wait_for(std::chrono::seconds(20)) == std::future_status::ready) return;
+          fmt::print("FAIL {}: it hangs\n", label);
+          std::fflush(stdout);
+          std::_Exit(1);
+        })) {}
+  ~Watchdog() { done_.set_value(); }
+
+ private:
+  std::promise<void> done_;
+  std::future<void> watcher_;
+};
+
+class OnTheGpu : public ::testing::TestWithParam<Case> {
+ protected:
+  // Compiling takes most of the time, so the kernels of all the selected cases are built together.
+  static void SetUpTestSuite() {
+    if (!cuda::has_usable_gpu()) return;
+    gpu_ = cuda::make_backend(0);
+    std::vector<Candidate*> candidates;
+    const ::testing::TestSuite& suite = *::testing::UnitTest::GetInstance()->current_test_suite();
+    for (int i = 0; i < suite.total_test_count(); ++i) {
+      if (!suite.GetTestInfo(i)->should_run()) continue;
+      const Case& test_case = *std::ranges::find(all_cases(), suite.GetTestInfo(i)->value_param(), &Case::name);
+      Subject& subject = subjects_[test_case.name];
+      try {
+        subject.define(test_case);
+        for (const Step& step : subject.schedule.steps) {
+          auto& of_step = subject.candidates.emplace_back();
+          for (Tactic& tactic : gpu_->tactics(step.group, subject.model.runs[0]))
+            of_step.push_back({std::move(tactic)});
+          for (Candidate& candidate : of_step) candidates.push_back(&candidate);
+        }
+      } catch (const std::exception& error) {
+        subject.failure = error.what();
+      }
+    }
+    parallel_for(std::ssize(candidates), [&](int64_t task, int) { candidates[task]->build(); });
+  }
+
+  static void TearDownTestSuite() {
+    subjects_.clear();
+    gpu_.reset();
+  }
+
+  static bool has_faulted() {
+    try {
+      gpu_->synchronize(nullptr);
+      return false;
+    } catch (const std::exception&) {
+      return true;
+    }
+  }
+
+  SlotContents run_on_cpu(const Schedule& schedule, const Step& step, Sizes sizes, const SlotContents& before) {
+    std::vector<Tactic> tactics = cpu_->tactics(step.group, sizes);
+    std::ranges::stable_sort(tactics, {}, &Tactic::reference_only);
+    std::shared_ptr<const Kernel> kernel;
+    for (auto tactic = tactics.begin(); !kernel && tactic != tactics.end(); ++tactic) kernel = tactic->build();
+    return StepRunner(schedule, step, *cpu_, *cpu_->make_queue(), sizes).run(kernel, before);
+  }
+
+  // Each step starts from what the CPU made of the steps before, so an error shows where it is made.
+  void check_run(Subject& subject, Sizes sizes) {
+    std::vector<Tensor> buffers = subject.initial_buffers(sizes);
+    const std::unique_ptr<Queue> queue = gpu_->make_queue();
+    for (size_t index = 0; index < subject.schedule.steps.size(); ++index) {
+      const Step& step = subject.schedule.steps[index];
+      if (is_empty(step.group, sizes)) continue;
+      SlotContents before;
+      for (const int buffer : step.buffers) before.push_back(buffers[buffer]);
+      const SlotContents expected = run_on_cpu(subject.schedule, step, sizes, before);
+      std::string where = fmt::format("{} step {} ({})", GetParam().name, index, describe(step.group));
+      for (const int64_t size : sizes) where += fmt::format(" @{}", size);
+
+      StepRunner runner(subject.schedule, step, *gpu_, *queue, sizes);
+      EXPECT_TRUE(subject.candidates[index][0].kernel) << where << " has no reference kernel";
+      for (Candidate& candidate : subject.candidates[index]) {
+        const std::string label = fmt::format("{} [{}]", where, candidate.tactic.name);
+        if (candidate.kernel) {
+          const Watchdog watchdog(label);
+          candidate.failure = check_kernel(runner, candidate.kernel, step.group, before, expected);
+        }
+        if (candidate.failure.empty()) continue;
+        fmt::print("FAIL {}: {:.600}\n", label, std::exchange(candidate.failure, {}));
+        candidate.kernel = nullptr;
+        ++failures_;
+        if (has_faulted()) return;
+      }
+      for (size_t slot = 0; slot < expected.size(); ++slot) {
+        if (step.group.slots[slot].written) buffers[step.buffers[slot]] = expected[slot];
+      }
+    }
+  }
+
+  static std::string check_kernel(StepRunner& runner, const std::shared_ptr<const Kernel>& kernel, const Group& group,
+                                  const SlotContents& before, const SlotContents& expected) {
+    try {
+      const SlotContents actual = runner.run(kernel, before);
+      for (size_t slot = 0; slot < actual.size(); ++slot) {
+        if (!group.slots[slot].written) continue;
+        if (const auto fault = difference(expected[slot], actual[slot], tolerance_of(group))) {
+          return fmt::format("slot {}: {}", slot, *fault);
+        }
+      }
+      return {};
+    } catch (const std::exception& error) {
+      return error.what();
+    }
+  }
+
+  static inline std::shared_ptr<Backend> gpu_;
+  static inline std::map<std::string, Subject> subjects_;
+  std::shared_ptr<Backend> cpu_ = cpu::make_backend();
+  int failures_ = 0;
+};
+
+TEST_P(OnTheGpu, EveryTacticMatchesTheCpu) {
+  if (!gpu_) GTEST_SKIP() << "there is no GPU";
+  if (has_faulted()) GTEST_SKIP() << "an earlier kernel faulted";
+  Subject& subject = subjects_.at(GetParam().name);
+  ASSERT_EQ(subject.failure, "");
+  for (const std::vector<int64_t>& sizes : subject.model.runs) {
+    if (!has_faulted()) check_run(subject, sizes);
+  }
+  if (failures_ > 0) ADD_FAILURE() << failures_ << " tactics failed";
+}
+
+class WithoutAGpu : public ::testing::TestWithParam<Case> {};
+
+// One step of each case, for one architecture. Both are drawn from the case's name and --gtest_random_seed.
+TEST_P(WithoutAGpu, SomeTacticsCompile) {
+  if (cuda::has_usable_gpu()) GTEST_SKIP() << "the kernels run instead";
+  Subject subject;
+  subject.define(GetParam());
+  const std::string key = GetParam().name + std::to_string(GTEST_FLAG_GET(random_seed));
+  std::seed_seq seed(key.begin(), key.end());
+  std::mt19937 random(seed);
+  subject.schedule.steps = {subject.schedule.steps[random() % subject.schedule.steps.size()]};
+  const int arch = kArchitectures[random() % kArchitectures.size()];
+  EXPECT_GT(cuda::build_without_device(subject.schedule, subject.model.runs[0], arch, 2), 0);
+}
+
+// Takes many minutes: choose cases with --gtest_filter, and add --gtest_also_run_disabled_tests.
+TEST_P(WithoutAGpu, DISABLED_EveryHopperTacticCompiles) {
+  Subject subject;
+  subject.define(GetParam());
+  EXPECT_GT(cuda::build_without_device(subject.schedule, subject.model.runs[0], 90), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, OnTheGpu, ::testing::ValuesIn(all_cases()), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, WithoutAGpu, ::testing::ValuesIn(all_cases()), ::testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace cupola::testing

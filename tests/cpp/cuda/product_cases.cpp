@@ -1,0 +1,213 @@
+// Cases of matrix products, convolutions and attention.
+#include <cmath>
+#include <limits>
+
+#include "cuda/cases.hpp"
+
+namespace cupola::testing {
+namespace {
+
+using enum DType;
+
+enum Ending { kPlain, kBias, kGelu, kResidualRelu };
+
+Value with_ending(Model& m, Value x, Ending ending) {
+  if (ending == kPlain) return x;
+  x = x + m.constant(x.dtype(), {x.size(-1).constant()});
+  if (ending == kGelu) return apply(Op::Gelu, {x});
+  if (ending == kResidualRelu) return apply(Op::Max, {x + m.input(x.dtype(), x.shape()), fill_like(x, 0.0)});
+  return x;
+}
+
+Value linear(Model& m, Value x, int64_t columns) {
+  return matmul(x, m.weight(x.dtype(), {1, columns, x.size(2).constant()}));
+}
+
+struct Filter {
+  int64_t outputs, size, stride = 1, dilation = 1, groups = 1;
+};
+
+// Padded so that stride 1 keeps the image's size.
+Value convolve(Model& m, Value x, const Filter& filter) {
+  const auto each_axis = [&](int64_t value) { return std::vector<int64_t>(x.rank() - 2, value); };
+  std::vector<int64_t> shape(x.rank(), filter.size);
+  shape.front() = filter.outputs;
+  shape.back() = x.size(-1).constant() / filter.groups;
+  const int64_t reach = (filter.size - 1) * filter.dilation;
+  return conv(x, m.weight(x.dtype(), shape),
+              {each_axis(filter.stride), each_axis(filter.dilation), each_axis(reach / 2), each_axis(reach - reach / 2),
+               filter.groups});
+}
+
+// Wide enough that a few keys take most of each row's weight.
+const Values kHeadValues = {-2, 2};
+
+struct Heads {
+  Expr batch, queries, keys;
+  int64_t heads, key_heads, depth, value_depth = depth;
+};
+
+void attend(Model& m, DType t, const Heads& h, Value mask, bool causal, double scale = 1) {
+  const Value q = m.input(t, {h.batch, h.queries, h.heads, h.depth}, kHeadValues);
+  const Value k = m.input(t, {h.batch, h.keys, h.key_heads, h.depth}, kHeadValues);
+  const Value v = m.input(t, {h.batch, h.keys, h.key_heads, h.value_depth});
+  m.output(attention(q, k, v, mask, {scale / std::sqrt(static_cast<double>(h.depth)), causal}));
+}
+
+// q, k and v are thirds of the rows of one tensor.
+void attend_packed(Model& m, DType t, const Expr& batch, const Expr& tokens, int64_t heads, bool causal) {
+  const Value packed = m.input(t, {batch, tokens, 3 * heads, 64}, kHeadValues);
+  const auto third = [&](int64_t index) { return slice(packed, 2, index * heads, heads); };
+  m.output(attention(third(0), third(1), third(2), {}, {0.125, causal}));
+}
+
+}  // namespace
+
+void add_matmul_cases(Cases& cases) {
+  const auto add = [&](const std::string& name, const std::vector<DType>& dtypes, int64_t rows, int64_t columns,
+                       int64_t depth, Ending ending) {
+    cases.add(name, dtypes, [=](Model& m, DType t) {
+      m.output(with_ending(m, linear(m, m.input(t, {1, rows, depth}), columns), ending));
+    });
+  };
+  add("matmul_128x2304x768", {F16}, 128, 2304, 768, kBias);
+  add("matmul_197x768x3072", {F16}, 197, 768, 3072, kResidualRelu);
+  add("matmul_2000x768x768", {F16, BF16}, 2000, 768, 768, kGelu);
+  add("matmul_49x512x2048", {F16, F32}, 49, 512, 2048, kResidualRelu);
+  add("matmul_20000x200x96", {F16}, 20000, 200, 96, kResidualRelu);
+  add("matmul_77x1000x200", {BF16}, 77, 1000, 200, kPlain);
+  add("matmul_130x37x72", {F16}, 130, 37, 72, kBias);
+  add("matmul_33x45x27", {F16, F32, F64}, 33, 45, 27, kGelu);
+  cases.add("matmul_tf32", [](Model& m) {
+    m.options.tf32_matmul = true;
+    m.output(with_ending(m, linear(m, m.input(F32, {1, 300, 520}), 200), kResidualRelu));
+  });
+  cases.add("matmul_integers", [](Model& m) {
+    m.output(matmul(m.input(I32, {2, 9, 30}, {-99, 99}), m.input(I32, {2, 11, 30}, {-99, 99})));
+  });
+  cases.add("matmul_batched", {F16, F32}, [](Model& m, DType t) {
+    m.output(matmul(m.input(t, {6, 100, 64}), m.input(t, {6, 72, 64})));
+  });
+  cases.add("matmul_transposed", {BF16, F32}, [](Model& m, DType t) {
+    m.output(matmul(m.input(t, {3, 70, 88}), permute(m.input(t, {3, 88, 64}), {0, 2, 1})));
+    m.output(linear(m, permute(m.input(t, {1, 96, 200}), {0, 2, 1}), 48));
+  });
+  cases.add("matmul_strided_views", [](Model& m) {
+    const Value result = linear(m, slice(m.input(F16, {1, 150, 384}), 2, 128, 128), 192);
+    m.output(permute(reshape(result, {3, 50, 3, 64}), {0, 2, 1, 3}));
+  });
+  cases.add("matmul_chain", [](Model& m) {
+    const Value x = m.input(F16, {1, 196, 192}), hidden = with_ending(m, linear(m, x, 384), kGelu);
+    m.output(cast(linear(m, linear(m, hidden, 192) + x, 64), F32));
+  });
+  cases.add("matmul_dynamic_rows", {F16, F32}, [](Model& m, DType t) {
+    m.output(with_ending(m, linear(m, m.input(t, {1, m.size({128, 1, 777, 0}), 256}), 320), kResidualRelu));
+  });
+  cases.add("matmul_dynamic_everything", [](Model& m) {
+    const Expr batch = m.size({2, 1, 3}), rows = m.size({64, 5, 70}), columns = m.size({64, 131, 9});
+    const Expr depth = m.size({64, 21, 0});
+    m.output(matmul(m.input(F16, {batch, rows, depth}), m.input(F16, {batch, columns, depth})));
+  });
+
+  add("matvec_1x1000x2048", {F16, F32}, 1, 1000, 2048, kBias);
+  add("matvec_3x555x776", {BF16}, 3, 555, 776, kResidualRelu);
+  add("matvec_8x600x5000", {F16}, 8, 600, 5000, kGelu);
+  add("matvec_2x10x333", {F16}, 2, 10, 333, kPlain);
+  cases.add("matvec_dynamic_rows", [](Model& m) {
+    m.output(with_ending(m, linear(m, m.input(F16, {1, m.size({4, 1, 19}), 768}), 300), kResidualRelu));
+  });
+}
+
+void add_conv_cases(Cases& cases) {
+  const auto add = [&](const std::string& name, const std::vector<DType>& dtypes, const Shape& image,
+                       const Filter& filter, Ending ending) {
+    cases.add(name, dtypes,
+              [=](Model& m, DType t) { m.output(with_ending(m, convolve(m, m.input(t, image), filter), ending)); });
+  };
+  add("conv_3x3_on_56x56x64", {F16}, {1, 56, 56, 64}, {64, 3}, kResidualRelu);
+  add("conv_3x3_on_7x7x256", {F16, F32}, {1, 7, 7, 256}, {256, 3}, kBias);
+  add("conv_3x3_on_3x7x7x96", {BF16}, {3, 7, 7, 96}, {136, 3}, kGelu);
+  add("conv_3x3_on_3x19x33x24", {F16}, {3, 19, 33, 24}, {24, 3}, kPlain);
+  add("conv_3x3_on_8x56x56x64", {F16}, {8, 56, 56, 64}, {64, 3}, kBias);
+  add("conv_3x3_stride_2", {F16}, {3, 29, 28, 64}, {128, 3, 2}, kResidualRelu);
+  add("conv_3x3_dilated", {F16}, {1, 20, 20, 64}, {96, 3, 1, 3}, kBias);
+  add("conv_1x1", {F16}, {3, 14, 14, 256}, {64, 1}, kResidualRelu);
+  add("conv_1x1_stride_2", {F16}, {1, 56, 56, 256}, {128, 1, 2}, kBias);
+  add("conv_2x2_stride_2", {BF16}, {1, 28, 28, 96}, {192, 2, 2}, kBias);
+  add("conv_7x7_on_3_channels", {F16, F32}, {1, 40, 40, 3}, {21, 7, 2}, kBias);
+  add("conv_grouped", {F16}, {3, 14, 14, 96}, {48, 3, 1, 1, 3}, kBias);
+  add("conv_3d", {F16, F32}, {1, 5, 9, 10, 24}, {32, 3}, kBias);
+  cases.add("conv_overlapping_windows", [](Model& m) {
+    // Each "pixel" is eight neighbouring pixels of four channels, as where a first layer is rearranged.
+    const Shape shape = {2, 38, 16, 32};
+    const auto i = axes_of(shape);
+    const Value windows = view(m.input(F16, {2, 38, 152}), shape, {i[0], i[1], 8 * i[2] + i[3]});
+    m.output(with_ending(m, conv(windows, m.weight(F16, {64, 7, 1, 32}), {{2, 1}, {1, 1}, {0, 0}, {0, 0}}), kBias));
+  });
+  cases.add("conv_tf32", [](Model& m) {
+    m.options.tf32_conv = true;
+    m.output(with_ending(m, convolve(m, m.input(F32, {2, 14, 14, 72}), {64, 3}), kResidualRelu));
+  });
+  cases.add("conv_variable_weight", [](Model& m) {
+    m.output(conv(m.input(F16, {1, 9, 9, 32}), m.input(F16, {16, 1, 3, 32}), {{1, 1}, {1, 1}, {0, 2}, {0, 0}}));
+  });
+  cases.add("conv_dynamic", [](Model& m) {
+    const Shape image = {m.size({2, 1, 5}), m.size({14, 1, 9}), m.size({14, 3, 31}), 64};
+    m.output(with_ending(m, convolve(m, m.input(F16, image), {64, 3}), kResidualRelu));
+  });
+
+  add("depthwise_7x7_on_56x56x96", {F16}, {1, 56, 56, 96}, {96, 7, 1, 1, 96}, kBias);
+  add("depthwise_7x7_on_7x7x768", {F16, F32}, {1, 7, 7, 768}, {768, 7, 1, 1, 768}, kBias);
+  add("depthwise_3x3_stride_2", {BF16}, {3, 29, 30, 72}, {72, 3, 2, 1, 72}, kResidualRelu);
+  add("depthwise_5x5_dilated", {F16}, {2, 17, 13, 20}, {20, 5, 1, 3, 20}, kGelu);
+  add("depthwise_16x16_on_5_channels", {F32}, {1, 20, 21, 5}, {5, 16, 1, 1, 5}, kPlain);
+  add("depthwise_two_results_a_channel", {F16}, {1, 12, 12, 16}, {32, 3, 1, 1, 16}, kBias);
+  cases.add("depthwise_dynamic", [](Model& m) {
+    const Shape image = {m.size({8, 1, 3}), m.size({28, 1, 9}), m.size({28, 2, 37}), 48};
+    m.output(with_ending(m, convolve(m, m.input(F16, image), {48, 3, 1, 1, 48}), kResidualRelu));
+  });
+}
+
+void add_attention_cases(Cases& cases) {
+  const auto add_packed = [&](const std::string& name, DType dtype, int64_t batch, int64_t tokens, bool causal) {
+    cases.add(name, {dtype}, [=](Model& m, DType t) { attend_packed(m, t, batch, tokens, 12, causal); });
+  };
+  add_packed("attention_1x128", F16, 1, 128, false);
+  add_packed("attention_1x128_causal", F16, 1, 128, true);
+  add_packed("attention_1x197", BF16, 1, 197, false);
+  add_packed("attention_1x77_causal", F32, 1, 77, true);
+  add_packed("attention_12x128", BF16, 12, 128, false);
+  add_packed("attention_8x197", F16, 8, 197, false);
+  add_packed("attention_2x600_causal", F16, 2, 600, true);
+  cases.add("attention_dynamic", [](Model& m) {
+    attend_packed(m, F16, m.size({1, 3, 1}), m.size({100, 1, 515}), 4, true);
+  });
+  cases.add("attention_dynamic_keys", [](Model& m) {
+    attend(m, F16, {16, m.size({150, 3, 20}), m.size({150, 401, 0}), 6, 6, 64}, {}, false);
+  });
+  cases.add("attention_one_query", [](Model& m) { attend(m, BF16, {2, 1, 1000, 8, 2, 128}, {}, false); });
+  cases.add("attention_grouped_large", [](Model& m) { attend(m, BF16, {4, 260, 300, 8, 2, 128}, {}, true); });
+  cases.add("attention_depth_40_to_72", [](Model& m) { attend(m, F16, {2, 50, 77, 3, 3, 40, 72}, {}, false); });
+  cases.add("attention_depth_256", [](Model& m) { attend(m, F16, {1, 90, 70, 2, 1, 256}, {}, true); });
+  cases.add("attention_depth_75", [](Model& m) { attend(m, F16, {1, 35, 66, 2, 2, 75, 130}, {}, false); });
+  cases.add("attention_negative_scale", [](Model& m) { attend(m, F16, {1, 20, 40, 2, 2, 32}, {}, false, -1); });
+  cases.add("attention_bool_mask", {F16, F32}, [](Model& m, DType t) {
+    // The first query attends to nothing.
+    const Value mask = m.input(Bool, {2, 1, 45, 150}, {0, 1, std::vector<Scalar>(150, int64_t{0})});
+    attend(m, t, {2, 45, 150, 3, 3, 32}, mask, false);
+  });
+  cases.add("attention_padding_mask", [](Model& m) {
+    attend(m, F16, {12, 100, 100, 12, 12, 64}, m.input(Bool, {12, 1, 1, 100}, {0, 1}), true);
+  });
+  cases.add("attention_additive_mask", {BF16, F32}, [](Model& m, DType t) {
+    // A row of the lowest float attends to all keys alike, and a row of -infinity to none.
+    Values values{-3, 3, std::vector<Scalar>(70, -0x1.fep127)};
+    values.first.resize(170, -std::numeric_limits<double>::infinity());
+    attend(m, t, {2, 33, 70, 4, 2, 64}, m.input(t, {4, 33, 70}, values), false);
+  });
+  cases.add("attention_transposed_bias", [](Model& m) {
+    attend(m, F16, {40, 49, 49, 6, 6, 64}, permute(m.input(F16, {6, 49, 49}, {-3, 3}), {0, 2, 1}), false);
+  });
+}
+
+}  // namespace cupola::testing

@@ -1,0 +1,34 @@
+// Runs one step of a schedule with any kernel, and compares what kernels write.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fuse/schedule.hpp"
+#include "plan/constants.hpp"
+#include "plan/stage.hpp"
+
+namespace cupola::testing {
+
+// The contents of each slot of a step. Constants are left out.
+using SlotContents = std::vector<Tensor>;
+
+class StepRunner {
+ public:
+  StepRunner(const Schedule& schedule, const Step& step, Backend& backend, Queue& queue, Sizes sizes);
+  // Returns the slots that the step writes. Throws where the kernel fails, or writes past the end of one.
+  SlotContents run(const std::shared_ptr<const Kernel>& kernel, const SlotContents& before);
+
+ private:
+  Schedule schedule_;
+  Backend& backend_;
+  Queue& queue_;
+  Stage stage_;
+  ConstantPool constants_;
+};
+
+// One line on how `actual` differs, unless it is within the relative `tolerance`. Integers must be equal.
+std::optional<std::string> difference(const Tensor& expected, const Tensor& actual, double tolerance);
+
+}  // namespace cupola::testing
