@@ -130,7 +130,7 @@ void select(const Block* blocks, int64_t rows, int64_t columns) {
   }
 }
 
-// Four running totals hide the latency, and keep each sum short and so accurate.
+// Four running totals hide the latency.
 template <Vector (*kFunction)(Vector, Vector)>
 HWY_INLINE Vector fold_row(const float* x, int64_t columns, float identity) {
   Vector t0 = splat(identity), t1 = t0, t2 = t0, t3 = t0;
@@ -155,7 +155,13 @@ void fold(const Block* blocks, int64_t rows, int64_t columns) {
     const float* x = blocks[1].row<float>(r);
     float& total = *blocks[0].row<float>(r);
     if constexpr (kOp == Op::Add) {
-      total = sum_of_lanes(fold_row<sum_of>(x, columns, 0));
+      // Short pieces keep the sum accurate, however few the lanes.
+      constexpr int64_t kPiece = 64 * kLanes;
+      double sum = 0;
+      for (int64_t c = 0; c < columns; c += kPiece) {
+        sum += sum_of_lanes(fold_row<sum_of>(x + c, std::min(kPiece, columns - c), 0));
+      }
+      total = static_cast<float>(sum);
     } else if constexpr (kOp == Op::Mul) {
       float lanes[kLanes];
       store(fold_row<product_of>(x, columns, 1), lanes);
