@@ -1,3 +1,3 @@
 if(TARGET cupola_cuda)
-  cupola_test(cuda cupola_cuda cupola_cpu cupola_plan)
+  cupola_test(cuda cupola_cuda cupola_cpu cupola_test_cases)
 endif()

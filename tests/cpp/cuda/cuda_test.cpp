@@ -12,8 +12,8 @@
 
 #include "backends/cpu/backend.hpp"
 #include "backends/cuda/backend.hpp"
-#include "cuda/cases.hpp"
-#include "cuda/step_runner.hpp"
+#include "cases/cases.hpp"
+#include "cases/step_runner.hpp"
 #include "plan/samples.hpp"
 #include "platform/parallel.hpp"
 

@@ -1,4 +1,4 @@
-// The table of small graphs on which every CUDA tactic is checked.
+// The table of small graphs on which every backend is checked.
 #pragma once
 
 #include <functional>

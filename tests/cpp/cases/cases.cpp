@@ -1,4 +1,4 @@
-#include "cuda/cases.hpp"
+#include "cases/cases.hpp"
 
 #include <fmt/core.h>
 

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cuda/cases.hpp"
+#include "cases/cases.hpp"
 
 namespace cupola::testing {
 namespace {

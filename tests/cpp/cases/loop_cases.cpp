@@ -1,7 +1,7 @@
 // Cases without a matrix product.
 #include <limits>
 
-#include "cuda/cases.hpp"
+#include "cases/cases.hpp"
 
 namespace cupola::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "cuda/step_runner.hpp"
+#include "cases/step_runner.hpp"
 
 #include <algorithm>
 #include <array>

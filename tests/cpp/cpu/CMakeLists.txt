@@ -1,0 +1,1 @@
+cupola_test(cpu cupola_cpu cupola_test_cases)

@@ -1,0 +1,219 @@
+// Checks the CPU backend against plain evaluation, with each instruction set that this machine has.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <set>
+
+#include "backends/cpu/backend.hpp"
+#include "backends/cpu/routines.hpp"
+#include "cases/step_runner.hpp"
+#include "cpu/random_graphs.hpp"
+#include "cpu/reference.hpp"
+#include "ir/error.hpp"
+#include "plan/evaluate.hpp"
+#include "plan/samples.hpp"
+#include "platform/parallel.hpp"
+
+namespace cupola::testing {
+
+void PrintTo(const Case& test_case, std::ostream* out) { *out << test_case.name; }
+
+namespace {
+
+void for_each_instruction_set(const std::function<void()>& check) {
+  std::set<std::string> seen;
+  // Highway takes the best that we compiled of those left, and better sets have lower bits.
+  for (int64_t targets = hwy::SupportedTargets(); targets != 0; targets &= targets - 1) {
+    hwy::SetSupportedTargetsForTest(targets);
+    hwy::GetChosenTarget().Update(targets);
+    const std::string name = cpu::vector_routines().instruction_set;
+    SCOPED_TRACE(name);
+    if (seen.insert(name).second) check();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+  hwy::GetChosenTarget().Update(hwy::SupportedTargets());
+}
+
+// Runs each step apart, on poisoned memory and with guard bytes after every slot.
+std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes) {
+  const Schedule schedule = fuse(graph);
+  std::vector<Tensor> buffers, outputs(graph.outputs.size());
+  for (const Buffer& buffer : schedule.buffers) {
+    Tensor& tensor = buffers.emplace_back(Tensor::allocate(buffer.dtype, {evaluate(buffer.count, sizes)}));
+    std::fill_n(tensor.data.get(), tensor.bytes(), kPoison);
+    if (buffer.kind == Buffer::Kind::Input) tensor.data = inputs[buffer.index].data;
+  }
+  const auto backend = cpu::make_backend();
+  const auto queue = backend->make_queue();
+  for (const Step& step : schedule.steps) {
+    if (is_empty(step.group, sizes)) continue;
+    SlotContents before;
+    for (const int buffer : step.buffers) before.push_back(buffers[buffer]);
+    const auto kernel = backend->tactics(step.group, sizes).front().build();
+    const SlotContents after = StepRunner(schedule, step, *backend, *queue, sizes).run(kernel, before);
+    for (size_t slot = 0; slot < after.size(); ++slot) {
+      if (step.group.slots[slot].written) buffers[step.buffers[slot]] = after[slot];
+    }
+  }
+  for (size_t id = 0; id < buffers.size(); ++id) {
+    if (schedule.buffers[id].kind == Buffer::Kind::Output) outputs[schedule.buffers[id].index] = buffers[id];
+  }
+  return outputs;
+}
+
+std::vector<Tensor> inputs_of(const Model& model, Sizes sizes) {
+  std::vector<Tensor> inputs;
+  for (const GraphInput& input : model.graph.inputs) {
+    const Node& node = model.graph[input.node];
+    inputs.push_back(
+        make_tensor(node.dtype, evaluate(node.shape, sizes), model.input_values[inputs.size()], input.node));
+  }
+  return inputs;
+}
+
+// The reference rounds after every node, so the coarsest type in the graph sets the bound.
+double tolerance_for(const Graph& graph) {
+  const auto has = [&](DType dtype) { return std::ranges::count(graph.nodes, dtype, &Node::dtype) > 0; };
+  return has(DType::BF16) ? 1.6e-2 : has(DType::F16) ? 2e-3 : has(DType::F32) ? 2e-6 : 1e-13;
+}
+
+void check(const Model& model, double tolerance) {
+  for (const std::vector<int64_t>& sizes : model.runs) {
+    const std::vector<Tensor> inputs = inputs_of(model, sizes), expected = evaluate_plainly(model.graph, inputs, sizes);
+    for_each_instruction_set([&] {
+      const std::vector<Tensor> actual = run_guarded(model.graph, inputs, sizes);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        const auto fault = difference(expected[i], actual[i], tolerance);
+        ASSERT_FALSE(fault) << "output " << i << " at " << ::testing::PrintToString(sizes) << ": " << *fault;
+      }
+    });
+  }
+}
+
+class OnTheCpu : public ::testing::TestWithParam<Case> {};
+
+TEST_P(OnTheCpu, MatchesPlainEvaluation) {
+  Model model;
+  GetParam().define(model);
+  check(model, tolerance_for(model.graph));
+}
+
+INSTANTIATE_TEST_SUITE_P(, OnTheCpu, ::testing::ValuesIn(all_cases()), ::testing::PrintToStringParamName());
+
+// --gtest_random_seed draws other graphs.
+TEST(Cpu, RandomGraphsAreExact) {
+  constexpr uint32_t kGraphs = 400;
+  for (uint32_t i = 0; i < kGraphs && !HasFailure(); ++i) {
+    Model model;
+    const uint32_t seed = GTEST_FLAG_GET(random_seed) * kGraphs + i;
+    define_random_graph(model, seed);
+    SCOPED_TRACE(fmt::format("graph {}:\n{}", seed, to_string(model.graph)));
+    check(model, 0);
+  }
+}
+
+TEST(Cpu, ResultsDoNotDependOnTheThreads) {
+  Model model;
+  const Value x = matmul(model.input(DType::F32, {1, 150, 2000}), model.weight(DType::F32, {1, 200, 2000}));
+  const Value heads = reshape(apply(Op::Gelu, {x}), {1, 150, 5, 40});
+  model.output(reduce(Op::Add, attention(heads, heads, heads, {}, {}), {1}));
+  const std::vector<Tensor> inputs = inputs_of(model, {});
+  const Tensor together = run_guarded(model.graph, inputs, {})[0];
+  // Work that starts inside the pool stays on its thread.
+  parallel_for(2,
+               [&](int64_t, int) { EXPECT_FALSE(difference(together, run_guarded(model.graph, inputs, {})[0], 0)); });
+}
+
+TEST(Cpu, ALongSumIsAccurate) {
+  Model model;
+  model.output(reduce(Op::Add, broadcast_to(model.input(DType::F32, {1, 1}, {0.1, 0.1}), {3000, 1001}), {0, 1}));
+  model.output(reduce(Op::Add, model.input(DType::F32, {100000, 16}, {0.09, 0.11}), {0}));
+  check(model, 2e-6);
+}
+
+TEST(Cpu, AnIndexOutOfRangeIsAnError) {
+  for (const int64_t bad : {int64_t{-1}, int64_t{5}, int64_t{1} << 60}) {
+    for (const bool scatters : {false, true}) {
+      Model model;
+      const Value x = model.input(DType::F32, {5}), indices = model.input(DType::I64, {3}, {0, 4, {int64_t{1}, bad}});
+      const IndexMap index = {Expr::value(0, 5)};
+      model.output(scatters ? scatter(x, slice(x, 0, 0, 3), index, {indices}, Op::Add)
+                            : gather(x, {3}, index, {indices}));
+      try {
+        run_graph(model.graph, *cpu::make_backend(), inputs_of(model, {}));
+        ADD_FAILURE() << bad << " passed";
+      } catch (const Error& error) {
+        EXPECT_EQ(error.kind(), ErrorKind::IndexOutOfRange);
+      }
+    }
+  }
+}
+
+TEST(Cpu, FunctionsAreAccurateOverTheWholeRange) {
+  const std::vector<std::pair<Op, double (*)(double)>> functions = {
+      {Op::Exp, std::exp},
+      {Op::Tanh, std::tanh},
+      {Op::Erf, std::erf},
+      {Op::Round, std::rint},
+      {Op::Floor, std::floor},
+      {Op::Trunc, std::trunc},
+      {Op::Sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }},
+      {Op::Gelu, [](double x) { return x * std::erfc(-x / std::sqrt(2.0)) / 2; }}};
+  std::vector<float> x = {INFINITY, -INFINITY};
+  for (uint64_t bits = 0; bits >> 32 == 0; bits += 9973) x.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  std::vector<float> y(x.size());
+  for_each_instruction_set([&] {
+    for (const auto& [op, function] : functions) {
+      cpu::run_routine(cpu::op_routine(op, DType::F32), 1, std::ssize(x), cpu::Block{y.data()}, cpu::Block{x.data()});
+      for (size_t i = 0; i < x.size(); ++i) {
+        const double want = function(x[i]);
+        if (y[i] == static_cast<float>(want) || (std::isnan(want) && std::isnan(y[i]))) continue;
+        // GELU's definition cancels for negative x, so its error counts against x.
+        const double bound =
+            0x1p-22 * std::abs(op == Op::Gelu ? x[i] : want) + (op == Op::Sigmoid ? 0x1p-126 : 0x1p-148);
+        ASSERT_LE(std::abs(y[i] - want), bound) << info(op).name << " of " << x[i];
+      }
+    }
+  });
+}
+
+TEST(Cpu, HalvesConvertExactly) {
+  for (const DType dtype : {DType::F16, DType::BF16}) {
+    Model model;
+    const Value wide = model.input(DType::F32, {3 << 16});
+    model.output(cast(wide, dtype));
+    model.output(cast(model.input(dtype, {1 << 16}), DType::F32));
+    const std::vector<Tensor> inputs = inputs_of(model, {});
+    for (int64_t i = 0; i < 1 << 16; ++i) reinterpret_cast<uint16_t*>(inputs[1].data.get())[i] = i;
+    // Every tie, and its two neighbours.
+    for (int64_t i = 0; i < 1 << 16; ++i) {
+      const auto tie = static_cast<float>((as_double(inputs[1].at(i)) + as_double(inputs[1].at((i + 1) & 0xffff))) / 2);
+      inputs[0].set(3 * i, tie);
+      inputs[0].set(3 * i + 1, std::nextafter(tie, 0.0f));
+      inputs[0].set(3 * i + 2, std::nextafter(tie, 2 * tie));
+    }
+    const std::vector<Tensor> expected = evaluate_plainly(model.graph, inputs, {});
+    for_each_instruction_set([&] {
+      const std::vector<Tensor> actual = run_guarded(model.graph, inputs, {});
+      for (const int i : {0, 1}) EXPECT_EQ(difference(expected[i], actual[i], 0), std::nullopt);
+    });
+  }
+}
+
+TEST(Cpu, CopiesAnyStrides) {
+  const std::vector<int64_t> shape = {3, 37, 50}, to_strides = {37 * 50, 50, 1}, from_strides = {0, 1, 41};
+  for (const DType dtype : {DType::U8, DType::I16, DType::I32, DType::I64}) {
+    const Tensor from = make_tensor(dtype, {41 * 50}, {0, 255}, 1), to = Tensor::allocate(dtype, shape);
+    cpu::make_backend()->copy({to.data.get(), to_strides}, {from.data.get(), from_strides}, shape, size_of(dtype),
+                              nullptr);
+    for (int64_t i = 0; i < to.count(); ++i) ASSERT_EQ(to.at(i), from.at(i / 50 % 37 + i % 50 * 41));
+  }
+}
+
+}  // namespace
+}  // namespace cupola::testing

@@ -1,0 +1,10 @@
+// Graphs that mix views, reductions and indexing at random, on whole numbers so that every result is exact.
+#pragma once
+
+#include "cases/cases.hpp"
+
+namespace cupola::testing {
+
+void define_random_graph(Model& model, uint32_t seed);
+
+}  // namespace cupola::testing
