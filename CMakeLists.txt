@@ -22,6 +22,10 @@ include(CupolaComponent)
 
 add_subdirectory(src)
 
+if(CUPOLA_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+
 # A build with tests includes the binding wherever it can.
 find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
@@ -40,4 +44,9 @@ endif()
 if(CUPOLA_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(examples/cpp)
+  cupola_enable_warnings(cupola_example)
+  cupola_place_binary(cupola_example)
 endif()
+
+include(CupolaInstall)

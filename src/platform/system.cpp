@@ -6,6 +6,12 @@
 
 #include "platform/windows.hpp"
 
+#ifdef _WIN32
+#include <shellapi.h>
+#else
+#include <unistd.h>
+#endif
+
 namespace cupola {
 
 std::filesystem::path path_from_utf8(std::string_view text) { return std::u8string(text.begin(), text.end()); }
@@ -29,6 +35,20 @@ void set_environment_variable(const std::string& name, const std::string& value)
   SetEnvironmentVariableW(path_from_utf8(name).c_str(), path_from_utf8(value).c_str());
 }
 
+std::vector<std::string> program_arguments(int /*argc*/, char** /*argv*/) {
+  int count = 0;
+  wchar_t** wide = CommandLineToArgvW(GetCommandLineW(), &count);
+  std::vector<std::string> arguments;
+  for (int i = 1; wide != nullptr && i < count; ++i) arguments.push_back(to_utf8(wide[i]));
+  LocalFree(wide);
+  return arguments;
+}
+
+bool standard_error_is_terminal() {
+  DWORD mode = 0;
+  return GetConsoleMode(GetStdHandle(STD_ERROR_HANDLE), &mode) != 0;
+}
+
 std::string last_system_error() { return std::system_category().message(static_cast<int>(GetLastError())); }
 
 #else
@@ -42,6 +62,10 @@ std::optional<std::string> environment_variable(const std::string& name) {
 void set_environment_variable(const std::string& name, const std::string& value) {
   setenv(name.c_str(), value.c_str(), /*replace=*/1);
 }
+
+std::vector<std::string> program_arguments(int argc, char** argv) { return {argv + (argc > 0 ? 1 : 0), argv + argc}; }
+
+bool standard_error_is_terminal() { return isatty(STDERR_FILENO) != 0; }
 
 std::string last_system_error() { return std::generic_category().message(errno); }
 

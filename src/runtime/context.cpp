@@ -25,9 +25,9 @@ bool repeats_elements(const TensorRef& tensor) {
 Context::Context(const Plan& plan, const Signature& signature, Backend& backend, std::span<const Memory> state)
     : plan_(plan),
       backend_(backend),
-      queue_(backend.make_queue()),
       input_addresses_(signature.inputs().size()),
-      output_addresses_(signature.outputs().size()) {
+      output_addresses_(signature.outputs().size()),
+      queue_(backend.make_queue()) {
   for (const Memory& buffer : state) input_addresses_.push_back(buffer.get());
   for (size_t i = 0; i < signature.inputs().size(); ++i) {
     externals_.push_back({&signature.inputs()[i], false, &input_addresses_[i]});

@@ -61,7 +61,6 @@ class Context {
 
   const Plan& plan_;
   Backend& backend_;
-  std::unique_ptr<Queue> queue_;
   Block arena_, staging_;
   std::vector<Memory> retired_;
   std::vector<std::unique_ptr<Prepared>> prepared_;  // the latest first
@@ -70,6 +69,7 @@ class Context {
   std::vector<int64_t> dense_strides_, given_strides_;
   Stream last_stream_ = nullptr;
   bool captured_ = false;
+  std::unique_ptr<Queue> queue_;  // last, since its destructor waits for the work that uses the rest
 };
 
 }  // namespace cupola

@@ -1,0 +1,170 @@
+// The cupola command: its arguments, and its exit status.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+#include <map>
+
+#include "commands.hpp"
+#include "platform/system.hpp"
+#include "terminal.hpp"
+
+namespace cupola::cli {
+namespace {
+
+constexpr int kFailure = 1, kWrongUsage = 2;
+
+constexpr const char* kSpecHelp =
+    "Input specs follow the file names: \"(1,3,224,224)\" or \"[(min);(opt);(max)]\", then optionally @f16 and %nhwc.";
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.require_subcommand(1);
+    app_.set_version_flag("--version", cupola_version());
+
+    CLI::App& compiling = add_command("compile", "Compile a .pt2 file into an engine", compile);
+    compiling.add_option("program", arguments_.file, "A .pt2 file from torch.export.save")->required();
+    compiling.add_option("engine", arguments_.output, "The engine file to write")->required();
+    accept_specs(compiling);
+    add_compile_flags(compiling);
+
+    CLI::App& running = add_engine_command("run", "Run an engine on tensors in files", run);
+    running.add_option("-o,--output", arguments_.output, "A folder for 0.npy, 1.npy..., or a .safetensors file")
+        ->required();
+
+    CLI::App& timing = add_engine_command("bench", "Measure an engine's latency and throughput", bench);
+    timing.add_option("-n,--iterations", arguments_.iterations, "Calls to time")->check(CLI::Range(1, 100'000'000));
+    timing.add_option("--warmup", arguments_.warmup, "Calls to make first")->check(CLI::Range(0, 100'000'000));
+    accept_specs(timing);
+    timing.footer("Inputs that are not given are random, at the tuned sizes or at shapes such as \"(4,128)\".");
+
+    CLI::App& inspecting = add_command("inspect", "Describe an engine or a .pt2 file", inspect);
+    inspecting.add_option("file", arguments_.file, "An engine or a .pt2 file")->required();
+    accept_specs(inspecting);
+
+    add_command("doctor", "List the devices and libraries that were found", doctor);
+  }
+
+  int execute(std::vector<std::string> words) {
+    std::ranges::reverse(words);  // as CLI11 takes them
+    try {
+      app_.parse(words);
+      const CLI::App* command = app_.get_subcommands().front();
+      arguments_.specs = command->remaining();
+      for (const std::string& spec : arguments_.specs) {
+        if (spec.starts_with('-')) throw CLI::ExtrasError({spec});
+      }
+      apply_device();
+      commands_.at(command)(arguments_);
+      return 0;
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kWrongUsage;
+    }
+  }
+
+ private:
+  using Command = void (*)(Arguments&);
+
+  CLI::App& add_command(const char* name, const char* help, Command body) {
+    CLI::App& command = *app_.add_subcommand(name, help);
+    commands_[&command] = body;
+    command.add_flag("--json", arguments_.json, "Report as JSON");
+    add_setting(command, "--backend", "backend", "auto, cuda or cpu");
+    command.add_option("-d,--device,--device-type", device_, "cpu, gpu or cuda:<number>");
+    command.add_option("--gpu-id", gpu_, "The GPU's number")->check(CLI::NonNegativeNumber);
+    add_repeated(command, "--set", "Any setting, as name=value", [this](const std::string& pair) {
+      const size_t equals = pair.find('=');
+      if (equals == std::string::npos) throw CLI::ValidationError("--set", "expected name=value, got " + pair);
+      arguments_.settings.set(pair.substr(0, equals), pair.substr(equals + 1));
+    });
+    add_log_level(command, "-v,--verbose", CUPOLA_LOG_DEBUG, "Log every choice");
+    add_log_level(command, "--i,--info", CUPOLA_LOG_INFO, "Log the main steps");
+    add_log_level(command, "-w,--warnings", CUPOLA_LOG_ERROR, "Turn warnings off");
+    return command;
+  }
+
+  CLI::App& add_engine_command(const char* name, const char* help, Command body) {
+    CLI::App& command = add_command(name, help, body);
+    command.add_option("engine", arguments_.file, "An engine file")->required();
+    command.add_option("--input", arguments_.inputs, "A .npy or safetensors file, or name=file");
+    return command;
+  }
+
+  void add_compile_flags(CLI::App& command) {
+    add_setting(command, "-O,--optimization-level", "optimization_level", "0 times nothing; 3 is the default");
+    add_setting(command, "--workspace-size", "workspace_size", "The most scratch bytes for one kernel");
+    add_switch(command, "--disable-tf32", "disable_tf32", "Never use TF32 for float32 work");
+    add_switch(command, "--require-full-compilation", "require_full_compilation", "Refuse unsupported operators");
+    command.add_flag("--save-engine", arguments_.save_engine, "Write an engine whatever the output's name");
+    add_repeated(
+        command, "-p,--enable-precision", "A type that the model computes in", [this](const std::string& name) {
+          precisions_ += fmt::format("{}\"{}\"", precisions_.empty() ? "" : ",", cupola_dtype_name(dtype(name)));
+          arguments_.settings.set("enabled_precisions", "[" + precisions_ + "]");
+        });
+    // These steer TensorRT. The settings table says what each does here.
+    const char* unused = "Accepted, with no effect";
+    add_switch(command, "--sparse-weights", "sparse_weights", unused);
+    add_switch(command, "--truncate,--truncate-long-double,--truncate-64bit", "truncate_long_and_double", unused);
+    add_switch(command, "--allow-shape-tensors", "allow_shape_tensors", unused);
+    add_setting(command, "--engine-capability", "engine_capability", "Only standard is accepted");
+    add_setting(command, "--mbs,--min-block-size", "min_block_size", unused);
+    add_setting(command, "--dla-sram-size", "dla_sram_size", unused);
+    add_setting(command, "--dla-local-dram-size", "dla_local_dram_size", unused);
+    add_setting(command, "--dla-global-dram-size", "dla_global_dram_size", unused);
+  }
+
+  // As a list of positionals, CLI11 would split a spec in square brackets at its commas.
+  static void accept_specs(CLI::App& command) { command.allow_extras()->footer(kSpecHelp); }
+
+  static void add_repeated(CLI::App& command, const char* flags, const char* help,
+                           const std::function<void(std::string)>& take) {
+    command.add_option(flags)->description(help)->type_name("TEXT")->take_all()->each(take);
+  }
+
+  static void add_log_level(CLI::App& command, const char* flags, cupola_log_level level, const char* help) {
+    command
+        .add_flag_callback(
+            flags, [level] { cupola_set_log_level(level); }, help)
+        ->trigger_on_parse();
+  }
+
+  void add_setting(CLI::App& command, const char* flags, const char* name, const char* help) {
+    add_repeated(command, flags, help,
+                 [this, name](const std::string& value) { arguments_.settings.set(name, value); });
+  }
+
+  void add_switch(CLI::App& command, const char* flags, const char* name, const char* help) {
+    command.add_flag_callback(
+        flags, [this, name] { arguments_.settings.set(name, "true"); }, help);
+  }
+
+  void apply_device() {
+    if (!device_.empty()) arguments_.settings.set("device", device_);
+    if (gpu_ < 0) return;
+    const std::string numbered = fmt::format("\"cuda:{}\"", gpu_), named = arguments_.settings.get("device");
+    const bool unnumbered = device_.find(':') == std::string::npos && named != "\"cpu\"";
+    if (!unnumbered && named != numbered) fail("--gpu-id {} contradicts the device {}", gpu_, named);
+    arguments_.settings.set("device", numbered);
+  }
+
+  CLI::App app_{"Compiles PyTorch models into fast inference engines, and runs them.", "cupola"};
+  std::map<const CLI::App*, Command> commands_;
+  Arguments arguments_;
+  std::string device_, precisions_;
+  int gpu_ = -1;
+};
+
+}  // namespace
+}  // namespace cupola::cli
+
+int main(int argc, char** argv) {
+  using namespace cupola::cli;  // NOLINT(google-build-using-namespace)
+  try {
+    const int status = CommandLine().execute(cupola::program_arguments(argc, argv));
+    if (std::fflush(stdout) != 0) fail("cannot write to standard output");
+    return status;
+  } catch (const std::exception& error) {
+    std::fputs(("cupola: " + printable(error.what()) + "\n").c_str(), stderr);
+    return kFailure;
+  }
+}

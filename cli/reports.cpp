@@ -1,0 +1,157 @@
+// The commands that report on a file or on the machine: compile, inspect and doctor.
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "commands.hpp"
+#include "input_spec.hpp"
+#include "platform/files.hpp"
+#include "terminal.hpp"
+
+namespace cupola::cli {
+namespace {
+
+using Json = nlohmann::json;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string plain(const Json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+
+std::string joined(const Json& list) {
+  std::string text;
+  for (const Json& each : list) text += (text.empty() ? "" : ", ") + plain(each);
+  return text;
+}
+
+void print_section(std::string_view title, const Rows& rows) {
+  if (rows.empty()) return;
+  fmt::print("{}\n", title);
+  print_table(rows);
+}
+
+void print_signature(const Json& report) {
+  for (const char* role : {"inputs", "outputs", "state"}) {
+    Rows rows;
+    for (const Json& tensor : report.at(role)) {
+      rows.push_back({tensor.at("name"), tensor.at("dtype"), "[" + joined(tensor.at("shape")) + "]",
+                      tensor.value("written", false) ? "written" : ""});
+    }
+    print_section(role, rows);
+  }
+  Rows rows;
+  for (const Json& size : report.at("sizes")) {
+    const std::string most = size.at("max").is_null() ? "or more" : "to " + plain(size.at("max"));
+    rows.push_back({size.at("name"), plain(size.at("min")) + " " + most, "tuned for " + plain(size.at("opt"))});
+  }
+  for (const Json& guard : report.at("guards")) rows.push_back({"needs", guard});
+  print_section("sizes", rows);
+}
+
+void print_program(const Json& report) {
+  print_signature(report);
+  Rows operators, unsupported;
+  for (const auto& [name, count] : report.at("operators").items()) operators.push_back({name, plain(count)});
+  for (const Json& node : report.at("unsupported")) {
+    unsupported.push_back({node.at("op"), node.at("module"), node.at("reason")});
+  }
+  print_section("operators", operators);
+  print_section("unsupported", unsupported);
+  if (unsupported.empty()) fmt::print("every operator is supported\n");
+}
+
+void print_engine(const Json& report) {
+  fmt::print("engine on {} ({})\n", plain(report.at("device")), plain(report.at("fingerprint")));
+  print_signature(report);
+  Rows rows = {{"us", "work", "tactic", "modules"}};
+  for (const Json& group : report.at("groups")) {
+    const Json& seconds = group.at("seconds");
+    rows.push_back({seconds.is_null() ? "-" : fmt::format("{:.1f}", seconds.get<double>() * 1e6), group.at("work"),
+                    group.at("tactic"), joined(group.at("modules"))});
+  }
+  print_section(fmt::format("{} fused groups", rows.size() - 1), rows);
+  const Json& memory = report.at("memory");
+  print_section("memory", {{"weights", bytes_text(memory.at("weight_bytes"))},
+                           {"state", bytes_text(memory.at("state_bytes"))},
+                           {"each concurrent call", bytes_text(memory.at("arena_bytes"))}});
+}
+
+void check_output_path(const Arguments& arguments) {
+  const std::filesystem::path output = path_from_utf8(arguments.output);
+  std::error_code ignored;
+  if (std::filesystem::equivalent(path_from_utf8(arguments.file), output, ignored)) {
+    fail("'{}' is both the input and the output", arguments.output);
+  }
+  if (output.has_parent_path() && !std::filesystem::is_directory(output.parent_path(), ignored)) {
+    fail("cannot write '{}': its folder does not exist", arguments.output);
+  }
+  for (const char* extension : {".ts", ".jit", ".pt", ".pth", ".pt2", ".ep"}) {
+    if (arguments.save_engine || output.extension() != extension) continue;
+    fail("'{}' names a PyTorch file, but only engine files can be written: use .cupola, or pass --save-engine",
+         arguments.output);
+  }
+}
+
+}  // namespace
+
+void compile(Arguments& arguments) {
+  const auto start = std::chrono::steady_clock::now();
+  check_output_path(arguments);
+  CompileOptions options{std::move(arguments.settings), parse_input_specs(arguments.specs)};
+  const Engine engine = [&] {
+    ProgressLine line;
+    options.progress = [&](std::string_view phase, int done, int total) { line.show(phase, done, total); };
+    return Program::load(arguments.file).compile(options);
+  }();
+  engine.save(arguments.output);
+
+  Json report = Json::parse(engine.inspect());
+  report["path"] = arguments.output;
+  report["file_bytes"] = std::filesystem::file_size(path_from_utf8(arguments.output));
+  report["compile_seconds"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (arguments.json) return print_json(report);
+  fmt::print("wrote {} ({}): {} fused groups for {}, in {:.1f} s\n", arguments.output, bytes_text(report["file_bytes"]),
+             report["groups"].size(), plain(report["device"]), report["compile_seconds"].get<double>());
+}
+
+void inspect(Arguments& arguments) {
+  if (map_file(path_from_utf8(arguments.file)).text().starts_with("PK")) {
+    const CompileOptions options{std::move(arguments.settings), parse_input_specs(arguments.specs)};
+    const Json report = Json::parse(Program::load(arguments.file).inspect(options));
+    return arguments.json ? print_json(report) : print_program(report);
+  }
+  if (!arguments.specs.empty()) fail("input specs apply to a .pt2 file, not to an engine");
+  const Json report = Json::parse(Engine::load(arguments.file, arguments.settings).inspect());
+  arguments.json ? print_json(report) : print_engine(report);
+}
+
+void doctor(Arguments& arguments) {
+  const Json report = Json::parse(cupola::doctor());
+  if (arguments.json) {
+    print_json(report);
+  } else {
+    const Json& cache = report.at("cache");
+    print_section("Cupola " + plain(report.at("version")),
+                  {{"library", report.at("library")},
+                   {"default device", report.at("default_device")},
+                   {"CPU threads", plain(report.at("threads"))},
+                   {"cache", plain(cache.at("directory")) + ", up to " + bytes_text(cache.at("limit_bytes"))}});
+    Rows backends, findings, problems;
+    for (const Json& backend : report.at("backends")) {
+      backends.push_back({backend.at("name"), backend.at("usable") ? "ok" : "unusable", backend.at("fingerprint")});
+    }
+    for (const Json& found : report.at("findings")) {
+      const char* missing = found.at("required") ? "unusable" : "unusable (optional)";
+      findings.push_back(
+          {found.at("name"), found.at("usable") ? "ok" : missing, found.at("version"), found.at("path")});
+      if (!plain(found.at("problem")).empty()) problems.push_back({found.at("name"), found.at("problem")});
+    }
+    print_section("backends", backends);
+    print_section("GPU libraries and devices", findings);
+    print_section("to mend", problems);
+  }
+  const Json wanted = Json::parse(arguments.settings.get("backend"));
+  for (const Json& backend : report.at("backends")) {
+    if (backend.at("name") != wanted || backend.at("usable")) continue;
+    fail("the {} backend cannot be used: {}", plain(wanted), plain(backend.at("problem")));
+  }
+}
+
+}  // namespace cupola::cli
