@@ -22,7 +22,10 @@ class Case:
         generator = torch.Generator(device).manual_seed(seed)
         if self.vocabulary is not None:
             return (torch.randint(1, self.vocabulary, self.shape, generator=generator, device=device),)
-        values = torch.randn(self.shape, generator=generator, device=device).to(dtype)
+        # Pooling averages white noise away, and all inputs would then give one output. So add coarse patches to it.
+        values = torch.randn(self.shape, generator=generator, device=device)
+        patches = torch.randn(self.shape[:2] + (2,) * (len(self.shape) - 2), generator=generator, device=device)
+        values = (0.7 * (values + nn.functional.interpolate(patches, self.shape[2:]))).to(dtype)
         return (values.contiguous(memory_format=torch.channels_last) if values.dim() == 4 else values,)
 
     def model(self, device: str, dtype: torch.dtype) -> nn.Module:

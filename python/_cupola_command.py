@@ -10,4 +10,4 @@ def main() -> int:
     program = Path(__file__).parent / "cupola" / "bin" / "cupola"
     if sys.platform == "win32":
         return subprocess.call([program.with_suffix(".exe"), *sys.argv[1:]])
-    os.execv(program, [program, *sys.argv[1:]])
+    os.execv(program, [str(program), *sys.argv[1:]])
