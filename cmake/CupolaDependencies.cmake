@@ -36,3 +36,13 @@ cupola_dependency(hwy google/highway 1.2.0)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()
+
+# minizip lives in zlib's tree, whose own build leaves it out.
+cupola_dependency(minizip madler/zlib v1.3.1 SOURCE_SUBDIR contrib/minizip)
+if(NOT minizip_FOUND)
+  set(sources adler32.c crc32.c inffast.c inflate.c inftrees.c zutil.c contrib/minizip/ioapi.c contrib/minizip/unzip.c)
+  list(TRANSFORM sources PREPEND "${minizip_SOURCE_DIR}/")
+  add_library(minizip STATIC ${sources})
+  target_include_directories(minizip SYSTEM PUBLIC "${minizip_SOURCE_DIR}" "${minizip_SOURCE_DIR}/contrib")
+  add_library(MINIZIP::minizip ALIAS minizip)
+endif()

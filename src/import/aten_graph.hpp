@@ -49,10 +49,19 @@ struct Node {
   std::string module;             // such as "layer1.0.conv2"; empty for the root
 };
 
+// What a front end saw of a tensor. The lowering infers types and shapes itself, and only checks them against this.
+struct TensorType {
+  DType dtype;
+  std::vector<std::optional<int64_t>> shape;  // empty where a size is dynamic
+  // Its axes in eager's memory, outermost first, which decides what aliases what. Absent unless it is dense.
+  std::optional<std::vector<int>> order;
+};
+
 struct Body {
   std::vector<std::string> parameters;  // of a subgraph; the main body sees the program's inputs and weights
   std::vector<Node> nodes;
   std::vector<Argument> results;
+  std::map<std::string, TensorType> recorded_types;  // by value; any may be missing
 };
 
 // One leaf of the flattened (args, kwargs).
@@ -61,8 +70,9 @@ struct Input {
   // Set for a leaf that is not a tensor. The program is specialised to this value, and the engine does not take it.
   std::optional<Argument> constant;
   DType dtype = DType::F32;
-  Shape shape;             // over Program::symbols
-  std::vector<int> order;  // as GraphInput::order
+  Shape shape;                        // over Program::symbols
+  std::vector<int> order;             // as GraphInput::order
+  std::optional<DType> converted_to;  // the type that the body expects, where it is not `dtype`
 };
 
 struct Weight {
@@ -87,11 +97,6 @@ struct Mutation {
   Ref target, value;
 };
 
-struct TensorType {
-  DType dtype;
-  std::vector<std::optional<int64_t>> shape;  // empty where a size is dynamic
-};
-
 struct Program {
   Body body;
   std::vector<Input> inputs;  // those that are tensors become the inputs of the primitive graph, in order
@@ -101,8 +106,7 @@ struct Program {
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
   std::string in_spec, out_spec;  // PyTorch's serialised pytrees; opaque to the core
-  // What the front end recorded for values of the main body. The lowering only checks its own results against it.
-  std::map<std::string, TensorType> recorded_types;
+  std::string device = "cpu";     // where it was captured, which decides the autocast regions that apply
 };
 
 // "aten.add_.Tensor", as PyTorch prints it.

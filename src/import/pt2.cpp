@@ -1,0 +1,147 @@
+// A .pt2 archive: one folder that holds models/<name>.json, and raw weights and constants, each with an index.
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "import/export_schema.hpp"
+#include "import/exported_program.hpp"
+#include "import/zip_archive.hpp"
+#include "ir/error.hpp"
+
+namespace cupola::aten {
+namespace {
+
+using nlohmann::json;
+
+constexpr uintptr_t kTensorAlignment = 64;
+
+std::string_view text_of(const MappedFile& member) {
+  return {reinterpret_cast<const char*>(member.data.get()), member.size};
+}
+
+struct StridedTensor {
+  DType dtype;
+  std::vector<int64_t> shape, strides;
+  int64_t offset;
+};
+
+StridedTensor read_geometry(const json& meta, const std::string& name, size_t bytes) {
+  StridedTensor tensor{dtype_of_tensor(meta, name), {}, {}, hint_of(meta.at("storage_offset")).value_or(-1)};
+  // In floating point, so that sizes from a damaged file cannot overflow.
+  double last = static_cast<double>(tensor.offset), count = 1;
+  bool valid = tensor.offset >= 0;
+  for (size_t axis = 0; axis < meta.at("sizes").size(); ++axis) {
+    const int64_t size = tensor.shape.emplace_back(hint_of(meta["sizes"].at(axis)).value_or(-1));
+    const int64_t stride = tensor.strides.emplace_back(hint_of(meta.at("strides").at(axis)).value_or(-1));
+    valid = valid && size >= 0 && stride >= 0;
+    last += (static_cast<double>(size) - 1) * static_cast<double>(stride);
+    count *= static_cast<double>(size);
+  }
+  const size_t stored = bytes / size_of(tensor.dtype);
+  if (!valid || count > 0x1p50 || (count > 0 && last >= static_cast<double>(stored))) {
+    fail(ErrorKind::BadFile, "tensor '{}' does not fit the {} bytes stored for it", name, bytes);
+  }
+  return tensor;
+}
+
+Tensor copy_to_dense(const StridedTensor& source, const std::byte* storage) {
+  const Tensor dense = Tensor::allocate(source.dtype, source.shape);
+  const size_t width = size_of(source.dtype);
+  std::vector<int64_t> position(source.shape.size());
+  int64_t from = source.offset;
+  for (int64_t to = 0, count = dense.count(); to < count; ++to) {
+    std::memcpy(dense.data.get() + to * width, storage + from * width, width);
+    for (size_t axis = position.size(); axis-- > 0;) {
+      from += source.strides[axis];
+      if (++position[axis] < source.shape[axis]) break;
+      from -= source.strides[axis] * std::exchange(position[axis], 0);
+    }
+  }
+  return dense;
+}
+
+Tensor read_tensor(const json& meta, const std::string& name, const MappedFile& storage) {
+  const StridedTensor source = read_geometry(meta, name, storage.size);
+  const auto order = read_tensor_type(meta)->order;
+  const bool aligned = reinterpret_cast<uintptr_t>(storage.data.get()) % kTensorAlignment == 0;
+  if (aligned && order && std::is_sorted(order->begin(), order->end()))
+    return {source.dtype, source.shape, storage.data};
+  return copy_to_dense(source, storage.data.get());
+}
+
+class Pt2Reader {
+ public:
+  explicit Pt2Reader(const std::map<std::string, MappedFile>& members) {
+    for (const auto& [path, member] : members) members_.emplace(path.substr(path.find('/') + 1), member);
+  }
+
+  Program read() {
+    if (members_.contains("data.pkl")) {
+      fail(ErrorKind::BadFile, "it is {}, not a program saved by torch.export.save",
+           members_.contains("constants.pkl") ? "a TorchScript module" : "a checkpoint written by torch.save");
+    }
+    if (!members_.contains("archive_format") || text_of(member("archive_format")) != "pt2") {
+      fail(ErrorKind::BadFile, "it is not a program saved by torch.export.save in PyTorch 2.11 or newer");
+    }
+    if (members_.contains("byteorder") && text_of(member("byteorder")) != "little") {
+      fail(ErrorKind::Unsupported, "it was written on a big-endian machine");
+    }
+    const std::string model = model_name();
+    read_tensors("data/weights/", model + "_weights_config.json");
+    read_tensors("data/constants/", model + "_constants_config.json");
+    return read_exported_program(text_of(member("models/" + model + ".json")), tensors_);
+  }
+
+ private:
+  const MappedFile& member(const std::string& name) const {
+    const auto found = members_.find(name);
+    if (found == members_.end()) fail(ErrorKind::BadFile, "it lacks '{}'", name);
+    return found->second;
+  }
+
+  std::string model_name() const {
+    if (members_.contains("models/model.json")) return "model";
+    std::vector<std::string> names;
+    for (const auto& [path, member] : members_) {
+      if (path.starts_with("models/") && path.ends_with(".json")) {
+        names.push_back(std::filesystem::path(path).stem().string());
+      }
+    }
+    if (names.size() != 1) fail(ErrorKind::BadFile, "it holds {} exported programs, not one", names.size());
+    return names[0];
+  }
+
+  void read_tensors(const std::string& folder, const std::string& index_name) {
+    const json index = json::parse(text_of(member(folder + index_name)));
+    std::map<std::string, Tensor> views;  // so that tied weights share one copy
+    for (const auto& [name, entry] : index.at("config").items()) {
+      if (entry.at("use_pickle").get<bool>()) {
+        fail(ErrorKind::Unsupported, "'{}' is a pickled object, and Cupola never unpickles", name);
+      }
+      const std::string path = folder + entry.at("path_name").get<std::string>();
+      const json& meta = entry.at("tensor_meta");
+      const auto [view, is_new] = views.try_emplace(path + meta.dump());
+      if (is_new) view->second = read_tensor(meta, name, member(path));
+      tensors_[name] = view->second;
+    }
+  }
+
+  std::map<std::string, MappedFile> members_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+}  // namespace
+
+Program read_pt2(const std::filesystem::path& path) {
+  const auto members = read_zip(path);
+  try {
+    return Pt2Reader(members).read();
+  } catch (const json::exception& error) {
+    fail(ErrorKind::BadFile, "cannot read '{}': an index of its tensors is malformed: {}", path.string(), error.what());
+  } catch (const Error& error) {
+    fail(error.kind(), "cannot read '{}': {}", path.string(), error.what());
+  }
+}
+
+}  // namespace cupola::aten

@@ -1,0 +1,1 @@
+cupola_component(lower cupola_import cupola_ir)
