@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _eager, _trees
+from cupola import _eager, _guards, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
@@ -59,14 +59,9 @@ def _dynamic_shapes(examples: Examples, inputs: _eager.Inputs) -> torch.export.S
 
 
 def _export(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
-    from torch.fx.experimental import _config as shape_config
-
     args, kwargs = inputs = examples.where(_traced_shape)
     shapes = _dynamic_shapes(examples, inputs)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        # Otherwise export assumes that no dynamic size is 0 or 1, and silently takes one side of `if size == 1`.
-        stack.enter_context(shape_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
+    with torch.no_grad(), contextlib.nullcontext() if shapes is None else _guards.exact_guards():
         try:
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
         except Exception as error:
@@ -117,7 +112,7 @@ def on_host(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         if key not in storages:
             storages[key] = storage.cpu()
         empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload,no-any-return]
+        return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     moved: dict[str, torch.Tensor] = pytree.tree_map(move, weights)
     return moved

@@ -48,13 +48,24 @@ def check_range(job: Job, engine: _native.Engine) -> None:
         reason = _refusal(engine, asked)
         if reason is None:
             continue
-        nearest = asked
-        while _refusal(engine, nearest) is not None:
-            pairs = [zip(*pair, strict=True) for pair in zip(nearest, best, strict=True)]
-            nearest = [[size + (size < goal) - (size > goal) for size, goal in pair] for pair in pairs]
         raise UnsupportedError(
-            f"the model's export does not cover the {end} {asked} ({reason}); the nearest that it covers is {nearest}"
+            f"the model's export does not cover the {end} {asked} ({reason}); "
+            f"the nearest that it covers is {_nearest_covered(engine, asked, best)}"
         )
+
+
+def _nearest_covered(engine: _native.Engine, asked: Shapes, best: Shapes) -> Shapes:
+    """Moves from `best` towards `asked`. Axes with the same two sizes move together, since they may be one size."""
+
+    def shapes(sizes: dict[tuple[int, int], int]) -> Shapes:
+        return [[sizes[ends] for ends in zip(*pair, strict=True)] for pair in zip(asked, best, strict=True)]
+
+    sizes = {ends: ends[1] for pair in zip(asked, best, strict=True) for ends in zip(*pair, strict=True)}
+    for ends in sizes:
+        candidates = range(*ends, 1 if ends[0] < ends[1] else -1)
+        covered = (size for size in candidates if _refusal(engine, shapes(sizes | {ends: size})) is None)
+        sizes[ends] = next(covered, ends[1])
+    return shapes(sizes)
 
 
 class _WithInputs(torch.nn.Module):
