@@ -1,0 +1,1 @@
+cupola_test(platform cupola_platform)

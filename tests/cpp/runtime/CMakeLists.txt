@@ -1,0 +1,1 @@
+cupola_test(runtime cupola_runtime)
