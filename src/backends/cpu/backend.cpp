@@ -8,6 +8,7 @@
 
 #include "backends/cpu/kernel.hpp"
 #include "ir/error.hpp"
+#include "platform/pages.hpp"
 #include "platform/parallel.hpp"
 
 namespace cupola::cpu {
@@ -17,6 +18,7 @@ Memory allocate_aligned(size_t bytes) {
   constexpr std::align_val_t kAlignment{256};
   void* data = operator new(std::max<size_t>(bytes, 1), kAlignment, std::nothrow);
   if (!data) fail(ErrorKind::OutOfMemory, "cannot allocate {} bytes of host memory", bytes);
+  prefer_large_pages(data, bytes);
   return {data, [](void* held) { operator delete(held, kAlignment); }};
 }
 

@@ -6,23 +6,18 @@
 namespace cupola::cpu {
 
 void widen_block(const Block& to, const Block& from, DType dtype, int64_t rows, int64_t columns) {
-  const Routine widen = convert_routine(dtype, DType::F32), copy = copy_routine(sizeof(float));
+  const Routine widen = convert_routine(dtype, DType::F32);
   if (dtype == DType::F32 || from.column_stride == 1) return run_routine(widen, rows, columns, to, from);
-  // Conversion needs contiguous elements, so go through a small buffer.
+  // Conversion needs contiguous elements, so they are first gathered in a small buffer.
   constexpr int64_t kSide = 64;
-  std::array<float, kSide * kSide> buffer;
-  const size_t bytes = size_of(dtype);
+  std::array<uint16_t, kSide * kSide> buffer;
+  const Block held{buffer.data(), kSide};
+  const Routine gather = copy_routine(size_of(dtype));
   for (int64_t r = 0; r < rows; r += kSide) {
     for (int64_t c = 0; c < columns; c += kSide) {
       const int64_t height = std::min(kSide, rows - r), width = std::min(kSide, columns - c);
-      const Block in = from.from(r, c, bytes), out = to.from(r, c, sizeof(float)), held{buffer.data(), kSide};
-      if (from.row_stride == 1) {
-        run_routine(widen, width, height, held, Block{in.data, in.column_stride});
-        run_routine(copy, height, width, out, Block{buffer.data(), 1, kSide});
-      } else {
-        run_routine(copy_routine(bytes), height, width, held, in);
-        run_routine(widen, height, width, out, held);
-      }
+      run_routine(gather, height, width, held, from.from(r, c, size_of(dtype)));
+      run_routine(widen, height, width, to.from(r, c, sizeof(float)), held);
     }
   }
 }

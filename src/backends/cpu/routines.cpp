@@ -285,15 +285,18 @@ Routine convert_routine(DType from, DType to) {
 }
 
 Routine copy_routine(size_t element_bytes) {
+  const Routine vector = vector_routines().copy(element_bytes);
+  return vector ? vector : plain_copy_routine(element_bytes);
+}
+
+Routine plain_copy_routine(size_t element_bytes) {
   switch (element_bytes) {
     case 1: return copy<uint8_t>;
     case 2: return copy<uint16_t>;
-    case 4: return vector_routines().copy4;
+    case 4: return copy<uint32_t>;
     default: return copy<uint64_t>;
   }
 }
-
-void copy4_plainly(const Block* blocks, int64_t rows, int64_t columns) { copy<uint32_t>(blocks, rows, columns); }
 
 Routine floor_div_routine() {
   return binary<int64_t>([](int64_t a, int64_t b) { return quotient(a, b); });

@@ -52,13 +52,13 @@ struct VectorRoutines {
   Routine (*op)(Op op);  // on F32
   Routine (*convert)(DType from, DType to);
   Routine (*fold)(Op op);  // on F32
-  Routine copy4;           // of 4-byte elements
+  Routine (*copy)(size_t element_bytes);
   const char* instruction_set;
 };
 const VectorRoutines& vector_routines();
 
-// The plain loop that vector code falls back on for strides that it cannot use.
-void copy4_plainly(const Block* blocks, int64_t rows, int64_t columns);
+// What vector code falls back on for strides that it cannot use.
+Routine plain_copy_routine(size_t element_bytes);
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }

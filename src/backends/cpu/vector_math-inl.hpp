@@ -52,9 +52,11 @@ HWY_INLINE float sum_of_lanes(Vector x) { return hn::GetLane(hn::SumOfLanes(Floa
 
 // Coefficients come lowest first. Those below are weighted minimax fits.
 HWY_INLINE Vector polynomial(Vector /*x*/, float last) { return splat(last); }
+HWY_INLINE Vector polynomial(Vector x, float first, float last) { return hn::MulAdd(splat(last), x, splat(first)); }
+// Taking terms in pairs halves the chain of dependent operations, which is what limits speed.
 template <class... Rest>
-HWY_INLINE Vector polynomial(Vector x, float first, Rest... rest) {
-  return hn::MulAdd(polynomial(x, rest...), x, splat(first));
+HWY_INLINE Vector polynomial(Vector x, float first, float second, float third, Rest... rest) {
+  return hn::MulAdd(polynomial(x, third, rest...), hn::Mul(x, x), polynomial(x, first, second));
 }
 
 // These leave a NaN as it is.
@@ -69,7 +71,7 @@ HWY_INLINE Vector exp_parts(Vector x, hn::Vec<Ints>& exponent) {
   exponent = hn::Sub(hn::BitCast(Ints(), shifted), hn::BitCast(Ints(), rounder));
   // ln 2 in two parts, the first so short that its product with n is exact.
   const Vector r = hn::MulAdd(n, splat(-1.42860677e-6f), hn::MulAdd(n, splat(-0x1.62e4p-1f), x));
-  return polynomial(r, 1.0f, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836890191f, 0.00139505067f);
+  return hn::MulAdd(polynomial(r, 1.0f, 0.5f, 0.166665182f, 0.041666206f, 0.00836890191f, 0.00139505067f), r, splat(1));
 }
 
 HWY_INLINE Vector power_of_two(hn::Vec<Ints> exponent) {
@@ -94,7 +96,10 @@ HWY_INLINE Vector exp_of(Vector x) {
   return hn::IfThenZeroElse(vanishes, hn::Mul(partly, power_of_two(hn::Sub(exponent, half))));
 }
 
-HWY_INLINE Vector sigmoid_of(Vector x) { return hn::Div(splat(1), hn::Add(splat(1), exp_of(hn::Neg(x)))); }
+HWY_INLINE Vector sigmoid_of(Vector x) {
+  const Vector ordinary = hn::Div(splat(1), hn::Add(splat(1), exp_in_range(hn::Neg(x))));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-88)), hn::IfThenElse(hn::Gt(x, splat(20)), splat(1), ordinary));
+}
 
 HWY_INLINE Vector tanh_of(Vector x) {
   const Vector size = at_most(hn::Abs(x), 10.0f), square = hn::Mul(size, size);

@@ -221,57 +221,83 @@ HWY_INLINE void narrow_f16(const float* in, hwy::float16_t* out) {
 #endif
 
 #if HWY_TARGET != HWY_SCALAR
-// out[i][j] = in[j][i], for i and j below 4.
-HWY_INLINE void transpose4(const uint32_t* in, int64_t in_stride, uint32_t* out, int64_t out_stride) {
-  const hn::FixedTag<uint32_t, 4> quad;
-  const auto a = hn::LoadU(quad, in), b = hn::LoadU(quad, in + in_stride);
-  const auto c = hn::LoadU(quad, in + 2 * in_stride), d = hn::LoadU(quad, in + 3 * in_stride);
-  const auto ac_low = hn::InterleaveLower(quad, a, c), ac_high = hn::InterleaveUpper(quad, a, c);
-  const auto bd_low = hn::InterleaveLower(quad, b, d), bd_high = hn::InterleaveUpper(quad, b, d);
-  hn::StoreU(hn::InterleaveLower(quad, ac_low, bd_low), quad, out);
-  hn::StoreU(hn::InterleaveUpper(quad, ac_low, bd_low), quad, out + out_stride);
-  hn::StoreU(hn::InterleaveLower(quad, ac_high, bd_high), quad, out + 2 * out_stride);
-  hn::StoreU(hn::InterleaveUpper(quad, ac_high, bd_high), quad, out + 3 * out_stride);
+// out[i][j] = in[j][i], for a square with sides of 16 bytes.
+template <class T>
+HWY_INLINE void transpose_square(const T* in, int64_t in_stride, T* out, int64_t out_stride) {
+  constexpr int kSide = 16 / sizeof(T);
+  const hn::FixedTag<T, kSide> tag;
+  hn::Vec<decltype(tag)> rows[kSide], mixed[kSide];
+  HWY_UNROLL(16)
+  for (int i = 0; i < kSide; ++i) rows[i] = hn::LoadU(tag, in + i * in_stride);
+  // Each round moves one bit of an element's row into its column.
+  HWY_UNROLL(4)
+  for (int round = 1; round < kSide; round *= 2) {
+    HWY_UNROLL(8)
+    for (int i = 0; i < kSide / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveLower(tag, rows[i], rows[i + kSide / 2]);
+      mixed[2 * i + 1] = hn::InterleaveUpper(tag, rows[i], rows[i + kSide / 2]);
+    }
+    HWY_UNROLL(16)
+    for (int i = 0; i < kSide; ++i) rows[i] = mixed[i];
+  }
+  HWY_UNROLL(16)
+  for (int i = 0; i < kSide; ++i) hn::StoreU(rows[i], tag, out + i * out_stride);
 }
 
-// `to` is contiguous along its columns, and `from` along its rows.
+// `to` is contiguous along its columns, and `from` along its rows. Both sides are at least a square's.
+// Long strides map many cache lines to one set, so each line is used up at once, through a buffer if need be.
+template <class T>
 void transpose(const Block& to, const Block& from, int64_t rows, int64_t columns) {
-  const int64_t whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-  // Sixteen rows use a whole cache line of the source before power-of-two strides can evict it.
-  for (int64_t first = 0; first < whole_rows; first += 16) {
-    for (int64_t c = 0; c < whole_columns; c += 4) {
-      for (int64_t r = first; r < std::min(first + 16, whole_rows); r += 4) {
-        transpose4(from.row<uint32_t>(r) + c * from.column_stride, from.column_stride, to.row<uint32_t>(r) + c,
-                   to.row_stride);
+  constexpr int64_t kSide = 16 / sizeof(T), kLine = 64 / sizeof(T), kWidth = 64;
+  T buffer[kLine * kWidth];
+  const bool buffered = to.row_stride * sizeof(T) >= 1024;
+  // The last of the pieces moves back, over the one before, until it has a whole square.
+  for (int64_t r0 = 0; r0 < rows; r0 += kLine) {
+    const int64_t top = std::min(r0, rows - kSide), height = std::min(kLine, rows - top);
+    for (int64_t c0 = 0; c0 < columns; c0 += kWidth) {
+      const int64_t left = std::min(c0, columns - kSide), width = std::min(kWidth, columns - left);
+      const Block in = from.from(top, left, sizeof(T)), target = to.from(top, left, sizeof(T));
+      const Block out = buffered ? Block{buffer, kWidth} : target;
+      for (int64_t c = 0; c < width; c += kSide) {
+        for (int64_t r = 0; r < height; r += kSide) {
+          const int64_t y = std::min(r, height - kSide), x = std::min(c, width - kSide);
+          transpose_square(in.row<T>(y) + x * in.column_stride, in.column_stride, out.row<T>(y) + x, out.row_stride);
+        }
       }
+      for (int64_t r = 0; buffered && r < height; ++r) std::memcpy(target.row<T>(r), out.row<T>(r), width * sizeof(T));
     }
-  }
-  if (whole_columns < columns) {
-    run_routine(copy4_plainly, whole_rows, columns - whole_columns, to.from(0, whole_columns, 4),
-                from.from(0, whole_columns, 4));
-  }
-  if (whole_rows < rows) {
-    run_routine(copy4_plainly, rows - whole_rows, columns, to.from(whole_rows, 0, 4), from.from(whole_rows, 0, 4));
   }
 }
 #endif
 
-void copy4(const Block* blocks, int64_t rows, int64_t columns) {
+template <class T>
+void copy(const Block* blocks, int64_t rows, int64_t columns) {
   const Block &to = blocks[0], &from = blocks[1];
-  if (columns >= 4 && to.column_stride == 1 && from.column_stride == 1) return unary<same>(blocks, rows, columns);
-  if (columns >= 4 && to.column_stride == 1 && from.column_stride == 0) {
-    for (int64_t r = 0; r < rows; ++r) fill_row(to.row<float>(r), from.row<float>(r), columns);
-    return;
+  if (sizeof(T) == sizeof(float) && columns >= 4 && to.column_stride == 1) {
+    if (from.column_stride == 1) return unary<same>(blocks, rows, columns);
+    if (from.column_stride == 0) {
+      for (int64_t r = 0; r < rows; ++r) fill_row(to.row<float>(r), from.row<float>(r), columns);
+      return;
+    }
   }
 #if HWY_TARGET != HWY_SCALAR
-  if (rows >= 4 && columns >= 4) {
-    if (to.column_stride == 1 && from.row_stride == 1) return transpose(to, from, rows, columns);
+  if (std::min(rows, columns) * sizeof(T) >= 16) {
+    if (to.column_stride == 1 && from.row_stride == 1) return transpose<T>(to, from, rows, columns);
     if (to.row_stride == 1 && from.column_stride == 1) {
-      return transpose({to.data, to.column_stride, 1}, {from.data, 1, from.row_stride}, columns, rows);
+      return transpose<T>({to.data, to.column_stride, 1}, {from.data, 1, from.row_stride}, columns, rows);
     }
   }
 #endif
-  copy4_plainly(blocks, rows, columns);
+  plain_copy_routine(sizeof(T))(blocks, rows, columns);
+}
+
+Routine find_copy(size_t element_bytes) {
+  switch (element_bytes) {
+    case 1: return copy<uint8_t>;
+    case 2: return copy<uint16_t>;
+    case 4: return copy<uint32_t>;
+    default: return nullptr;
+  }
 }
 
 Routine find_op(Op op) {
@@ -329,7 +355,7 @@ Routine find_fold(Op op) {
 }  // namespace
 
 const VectorRoutines* routine_table() {
-  static const VectorRoutines table = {find_op, find_convert, find_fold, copy4, hwy::TargetName(HWY_TARGET)};
+  static const VectorRoutines table = {find_op, find_convert, find_fold, find_copy, hwy::TargetName(HWY_TARGET)};
   return &table;
 }
 
