@@ -222,7 +222,7 @@ cupola_status cupola_program_compile_cuda_kernels(const cupola_program* program,
     const int number = parse_architecture(required(architecture, "architecture"));
     const Request request(program, options);
     const Blueprint blueprint = request.blueprint();
-    const Schedule schedule = make_schedule(blueprint, cuda::kTarget, request.progress());
+    const Schedule schedule = make_schedule(blueprint, cuda::target_for(number), request.progress());
     const int count = cuda::build_without_device(schedule, blueprint.graph.size_hints(), number);
     if (kernel_count != nullptr) *kernel_count = static_cast<size_t>(count);
   });

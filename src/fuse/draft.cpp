@@ -15,14 +15,6 @@ bool has_unit_stride(const Operand& operand, size_t axis) {
 bool has_contiguous_rows(const Operand& operand) { return has_unit_stride(operand, operand.shape.size() - 1); }
 bool is_matrix(const Operand& operand) { return has_unit_stride(operand, 1) || has_unit_stride(operand, 2); }
 
-Operand whole(int buffer, const Shape& shape) {
-  Operand operand{buffer, 0, shape, dense_strides(shape)};
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 1) operand.strides[axis] = 0;
-  }
-  return operand;
-}
-
 class Drafter {
  public:
   Drafter(const Graph& graph, const FuseOptions& options)
@@ -112,6 +104,8 @@ class Drafter {
       case Prim::MatMul: return matmul(node);
       case Prim::Conv: return conv(node);
       case Prim::Attention: return attention(node);
+      case Prim::Moments: return moments(node);
+      case Prim::NormMatMul: return norm_matmul(node);
       default: {
         Location location = locate(node, order_of(id));
         copy(id, location);
@@ -200,7 +194,7 @@ class Drafter {
       entry->second = locate(graph_[id], {});
       copy(id, entry->second);
     }
-    return whole(entry->second.buffer, graph_[id].shape);
+    return Operand::whole(entry->second.buffer, graph_[id].shape);
   }
 
   bool is_constant(const Operand& operand) const {
@@ -234,6 +228,42 @@ class Drafter {
     return product(node, MatMulCore{a, b, options_.tf32_matmul && node.dtype == DType::F32});
   }
 
+  void finish_norm(const Node& node, const Operand& x, int rows_buffer, int moments_buffer) {
+    Draft step{{}, norm_program(x, graph_[node.inputs[0]].dtype, node.as<NormAttr>(), rows_buffer, moments_buffer)};
+    add_module(step, node.module);
+    finish(std::move(step));
+  }
+
+  Location moments(const Node& node) {
+    Location location = locate(node, {});
+    finish_norm(node, operand(node.inputs[0], has_contiguous_rows), -1, location.buffer);
+    moments_.insert_or_assign(node.inputs[0], PendingMoments{&node, drafts_.steps.size() - 1, location.buffer});
+    return location;
+  }
+
+  // A product that normalises the same rows finds their moments anyway, so it stands in for their step.
+  std::optional<Operand> take_over_moments(const Node& product) {
+    const auto entry = moments_.extract(product.inputs[0]);
+    if (!entry || entry.mapped().node->as<NormAttr>() != product.as<NormAttr>()) return std::nullopt;
+    const auto [node, step, buffer] = entry.mapped();
+    for (const Draft& later : std::span(drafts_.steps).subspan(step)) {
+      const std::vector<int> read = buffers_read(later);
+      if (std::find(read.begin(), read.end(), buffer) != read.end()) return std::nullopt;
+    }
+    drafts_.steps[step] = {};
+    return Operand::whole(buffer, node->shape);
+  }
+
+  Location norm_matmul(const Node& node) {
+    const Operand a = operand(node.inputs[0], has_contiguous_rows);
+    const Operand b = operand(node.inputs[1], [&](const Operand& found) { return fills_its_slot(found); });
+    const std::optional<Operand> moments = take_over_moments(node);
+    if (options_.norm_cores) return product(node, NormMatMulCore{{a, b}, node.as<NormAttr>(), moments});
+    const int rows = locate(graph_[node.inputs[0]], {}).buffer;
+    finish_norm(node, a, rows, moments ? moments->slot : -1);
+    return product(node, MatMulCore{Operand::whole(rows, a.shape), b});
+  }
+
   Location conv(const Node& node) {
     const Operand x = operand(node.inputs[0], has_contiguous_rows);
     const Operand weight = operand(node.inputs[1], [&](const Operand& found) { return fills_its_slot(found); });
@@ -252,7 +282,7 @@ class Drafter {
     AttentionCore core{operand(node.inputs[0], has_contiguous_rows),
                        operand(node.inputs[1], has_contiguous_rows),
                        operand(node.inputs[2], has_contiguous_rows),
-                       whole(location.buffer, node.shape),
+                       Operand::whole(location.buffer, node.shape),
                        std::nullopt,
                        node.as<AttentionAttr>()};
     if (node.inputs.size() > 3) core.mask = operand(node.inputs[3], [](const Operand&) { return true; });
@@ -273,7 +303,7 @@ class Drafter {
     Shape others = node.shape;
     others[axis] = 1;
     const Shape shape = {element_count(others), node.shape[axis]};
-    const Operand x = whole(rows.buffer, shape), result = whole(location.buffer, shape);
+    const Operand x = Operand::whole(rows.buffer, shape), result = Operand::whole(location.buffer, shape);
     finish_core(node, is_scan ? Core(ScanCore{x, result, node.as<ScanAttr>().op})
                               : Core(SortCore{x, result, node.as<SortAttr>().descending}));
     return location;
@@ -296,11 +326,18 @@ class Drafter {
     for (Draft& step : writes) finish(std::move(step));
   }
 
+  struct PendingMoments {
+    const Node* node;
+    size_t step;
+    int buffer;
+  };
+
   const Graph& graph_;
   const FuseOptions& options_;
   std::vector<Location> locations_;
   std::map<NodeId, Location> dense_copies_;
-  std::map<NodeId, NodeId> conv_inputs_;  // a stored node, and the view through which a convolution reads it
+  std::map<NodeId, NodeId> conv_inputs_;      // a stored node, and the view through which a convolution reads it
+  std::map<NodeId, PendingMoments> moments_;  // by the node whose rows they describe
   Drafts drafts_;
 };
 

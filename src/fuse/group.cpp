@@ -10,6 +10,10 @@ template <class Pointer, class AnyCore>
 std::vector<Pointer> list_operands(AnyCore& core) {
   if (auto* matmul = std::get_if<MatMulCore>(&core)) return {&matmul->a, &matmul->b};
   if (auto* conv = std::get_if<ConvCore>(&core)) return {&conv->x, &conv->weight};
+  if (auto* norm = std::get_if<NormMatMulCore>(&core)) {
+    if (norm->moments) return {&norm->product.a, &norm->product.b, &*norm->moments};
+    return {&norm->product.a, &norm->product.b};
+  }
   if (auto* scan = std::get_if<ScanCore>(&core)) return {&scan->x, &scan->result};
   if (auto* sort = std::get_if<SortCore>(&core)) return {&sort->x, &sort->result};
   auto* attention = std::get_if<AttentionCore>(&core);
@@ -57,6 +61,14 @@ Scalar identity_of(Op op, DType type) {
   if (type == DType::Bool) return int64_t{highest};
   if (is_float(type)) return (highest ? 1 : -1) * std::numeric_limits<double>::infinity();
   return highest ? std::numeric_limits<int64_t>::max() : std::numeric_limits<int64_t>::min();
+}
+
+Operand Operand::whole(int slot, const Shape& shape) {
+  Operand operand{slot, 0, shape, dense_strides(shape)};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) operand.strides[axis] = 0;
+  }
+  return operand;
 }
 
 bool Operand::is_dense() const {

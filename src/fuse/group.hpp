@@ -67,7 +67,8 @@ struct Operand {
   Shape shape;
   std::vector<Expr> strides;
 
-  bool is_dense() const;  // row-major with no gaps
+  static Operand whole(int slot, const Shape& shape);  // dense, from the start of the slot
+  bool is_dense() const;                               // row-major with no gaps
 };
 
 // MatMul and Conv feed the program, which then has exactly two outer axes, rows and columns, no inner ones, and one
@@ -85,6 +86,12 @@ struct ConvCore {     // rows = N * output positions, columns = O. x has unit st
   bool allow_tf32 = false;
 };
 
+struct NormMatMulCore {  // a MatMulCore of one batch, whose `a` has contiguous rows, which it normalises first
+  MatMulCore product;
+  NormAttr norm;
+  std::optional<Operand> moments;  // written where later steps need them: dense, as Prim::Moments
+};
+
 // These write a dense `result` themselves, and their program is empty.
 struct AttentionCore {  // q, k and v have unit stride along their last axis; the mask has any strides
   Operand q, k, v, result;
@@ -100,7 +107,7 @@ struct SortCore {  // x is dense, [rows, length]
   bool descending;
 };
 
-using Core = std::variant<std::monostate, MatMulCore, ConvCore, AttentionCore, ScanCore, SortCore>;
+using Core = std::variant<std::monostate, MatMulCore, ConvCore, NormMatMulCore, AttentionCore, ScanCore, SortCore>;
 
 // A buffer as one group sees it. Every slot's address is a multiple of 16 bytes.
 struct Slot {
@@ -130,6 +137,8 @@ bool is_empty(const Group& group, Sizes sizes);
 
 // A MatMul or Conv group as a plain loop nest on the same slots: slow, but right for every type and shape.
 Group as_loops(const Group& group);
+// A NormMatMul group as a loop nest and then a MatMul group. The normalised rows pass through one more slot.
+std::pair<Group, Group> split_norm(const Group& group);
 // The program of a MatMul or Conv group as a plain loop nest. It loads the accumulator from a dense
 // [rows, columns] array of `dtype` in one more slot, after the others.
 Group epilogue_of(const Group& group, DType dtype);

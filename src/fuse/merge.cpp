@@ -162,6 +162,11 @@ class Merger {
   std::optional<Draft> merge(const Draft& producer, const Draft& consumer) {
     if (producer.pinned || producer.program.code.size() + consumer.program.code.size() > kMostInstructions)
       return std::nullopt;
+    // What a core writes is complete only when its whole step is.
+    for (const int buffer : buffers_written(producer)) {
+      const bool by_core = find(producer.program, Code::Store, buffer) == nullptr;
+      if (by_core && find(consumer.program, Code::Load, buffer) != nullptr) return std::nullopt;
+    }
     for (const Instruction& load : consumer.program.code) {
       const Instruction* store = load.code == Code::Load ? find(producer.program, Code::Store, load.slot) : nullptr;
       if (store == nullptr || parts_[load.slot] != 1) continue;

@@ -24,6 +24,7 @@ struct CoreSettings {
   std::string operator()(const ConvCore& core) const {
     return (core.allow_tf32 ? "conv tf32 " : "conv ") + to_string(Attr(core.attr));
   }
+  std::string operator()(const NormMatMulCore& core) const { return "matmul after " + to_string(Attr(core.norm)); }
   std::string operator()(const AttentionCore& core) const { return "attention " + to_string(Attr(core.attr)); }
   std::string operator()(const ScanCore& core) const { return fmt::format("scan {}", info(core.op).name); }
   std::string operator()(const SortCore& core) const { return core.descending ? "sort descending" : "sort"; }
@@ -46,6 +47,7 @@ struct CoreSummary {
     const std::string groups = core.attr.groups > 1 ? fmt::format(" in {} groups", core.attr.groups) : "";
     return "conv " + dimensions(kernel) + " " + dimensions(core.x.shape) + " to " + dimensions(core.output) + groups;
   }
+  std::string operator()(const NormMatMulCore& core) const { return "norm, " + (*this)(core.product); }
   std::string operator()(const AttentionCore& core) const {
     return fmt::format("attention {} on {} keys{}{}", dimensions(core.q.shape), to_string(core.k.shape[1]),
                        core.attr.causal ? ", causal" : "", core.mask ? ", masked" : "");

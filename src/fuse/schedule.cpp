@@ -13,6 +13,13 @@ using Code = Instruction::Code;
 
 bool writes_its_result(const Draft& step) { return step.has_core() && step.program.code.empty(); }
 
+// The buffer that the step's core writes, if any. It is the core's last operand.
+std::optional<int> core_result(const Draft& step) {
+  const auto* norm = std::get_if<NormMatMulCore>(&step.core);
+  if (!writes_its_result(step) && (norm == nullptr || !norm->moments)) return std::nullopt;
+  return operands_of(step.core).back()->slot;
+}
+
 // Replaces each load of what the step itself stores by the stored value, and drops stores that no other step reads.
 void forward_stores(Draft& step, const std::vector<Buffer>& buffers, const std::vector<int>& other_readers) {
   const std::vector<Instruction> code = std::move(step.program.code);
@@ -69,7 +76,7 @@ Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
 std::vector<int> buffers_read(const Draft& step) {
   std::vector<int> buffers;
   for (const Operand* operand : operands_of(step.core)) buffers.push_back(operand->slot);
-  if (writes_its_result(step)) buffers.pop_back();
+  if (core_result(step)) buffers.pop_back();
   for (const Instruction& instruction : step.program.code) {
     if (instruction.code == Code::Load) buffers.push_back(instruction.slot);
   }
@@ -77,8 +84,8 @@ std::vector<int> buffers_read(const Draft& step) {
 }
 
 std::vector<int> buffers_written(const Draft& step) {
-  if (writes_its_result(step)) return {operands_of(step.core).back()->slot};
   std::vector<int> buffers;
+  if (const auto result = core_result(step)) buffers.push_back(*result);
   for (const Instruction& instruction : step.program.code) {
     if (instruction.writes()) buffers.push_back(instruction.slot);
   }

@@ -32,6 +32,7 @@ struct Schedule {
 struct FuseOptions {
   bool tf32_matmul = false;
   bool tf32_conv = false;
+  bool norm_cores = false;  // the backend takes NormMatMulCore; otherwise the norm is a step of its own
 };
 
 // Works on any verified graph, whether or not the passes have run.

@@ -4,10 +4,10 @@
 
 namespace cupola {
 
-constexpr std::array<std::string_view, 16> kPrimNames = {
-    "input",   "constant", "fill",   "index", "pointwise", "cast",   "view", "gather",
-    "scatter", "concat",   "reduce", "scan",  "sort",      "matmul", "conv", "attention"};
-static_assert(kPrimNames.size() == static_cast<size_t>(Prim::Attention) + 1);
+constexpr std::array<std::string_view, 18> kPrimNames = {
+    "input",  "constant", "fill", "index", "pointwise", "cast", "view",      "gather",  "scatter",
+    "concat", "reduce",   "scan", "sort",  "matmul",    "conv", "attention", "moments", "norm_matmul"};
+static_assert(kPrimNames.size() == static_cast<size_t>(Prim::NormMatMul) + 1);
 
 std::string_view name_of(Prim prim) { return kPrimNames[static_cast<size_t>(prim)]; }
 

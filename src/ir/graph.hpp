@@ -34,6 +34,9 @@ enum class Prim : uint8_t {
   MatMul,     // a[B, M, K], b[B, N, K] -> [B, M, N]
   Conv,       // x[N, spatial..., C], weight[O, kernel..., C / groups] -> [N, spatial..., O]; ConvAttr
   Attention,  // q[B, Sq, H, D], k[B, Sk, Hk, D], v[B, Sk, Hk, Dv], mask[B, H, Sq, Sk]? -> [B, Sq, H, Dv]; AttentionAttr
+  // Passes make these two, for targets that can normalise rows as they multiply them. Both have a NormAttr.
+  Moments,     // x[1, M, K] -> F32 [1, M, 2]: each row's mean, and the factor that gives it unit variance
+  NormMatMul,  // as MatMul with B = 1, on (a - mean) * factor
 };
 
 std::string_view name_of(Prim prim);
@@ -87,8 +90,14 @@ struct AttentionAttr {
   bool causal = false;  // query i sees keys 0 to i
 };
 
+struct NormAttr {
+  double epsilon = 0;
+  bool centred = true;  // otherwise the mean counts as 0, as in an RMS norm
+  bool operator==(const NormAttr&) const = default;
+};
+
 using Attr = std::variant<std::monostate, ConstantAttr, Scalar, Expr, Op, IndexMap, ScatterAttr, AxisAttr, ReduceAttr,
-                          ScanAttr, SortAttr, ConvAttr, AttentionAttr>;
+                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr>;
 
 struct Node {
   Prim prim;

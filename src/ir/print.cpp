@@ -36,6 +36,9 @@ struct AttrPrinter {
   std::string operator()(const AttentionAttr& attr) const {
     return fmt::format("scale {}{}", attr.scale, attr.causal ? " causal" : "");
   }
+  std::string operator()(const NormAttr& attr) const {
+    return fmt::format("{} norm, epsilon {}", attr.centred ? "layer" : "rms", attr.epsilon);
+  }
 };
 
 }  // namespace

@@ -46,6 +46,8 @@ class NodeVerifier {
       case Prim::MatMul: return matmul();
       case Prim::Conv: return conv();
       case Prim::Attention: return attention();
+      case Prim::Moments: return moments();
+      case Prim::NormMatMul: matmul(); return normalises();
     }
     require(false, "it is no known primitive");
   }
@@ -190,6 +192,19 @@ class NodeVerifier {
     require(node_.dtype != DType::Bool, "it does not take bool");
     require(a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[2] == b[2], "it needs [B, M, K] and [B, N, K]");
     shape_is({a[0], a[1], b[1]});
+  }
+
+  void normalises() const {
+    attr<NormAttr>();
+    require(is_half(in(0).dtype) && in(0).rank() == 3 && in(0).shape[0] == 1, "it needs one matrix of halves");
+    require(in(0).shape[2].is_constant() && in(0).shape[2] != 0, "its rows need a fixed length");
+  }
+
+  void moments() const {
+    operands(1, 1);
+    normalises();
+    require(node_.dtype == DType::F32, "it must be float32");
+    shape_is({1, in(0).shape[1], 2});
   }
 
   void conv() const {

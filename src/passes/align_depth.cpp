@@ -72,7 +72,7 @@ Value deepen_conv(Value x, int64_t unit) {
 }
 
 Value align(Value x, const Target& target) {
-  if (!has_constant_weight(x) || x.dtype() == DType::F64) return {};
+  if (!has_constant_weight(x) || x.dtype() == DType::F64 || NodeRef(x).is(Prim::NormMatMul)) return {};
   const int64_t unit = target.depth_alignment_bytes / static_cast<int64_t>(size_of(x.dtype()));
   const Node node = x.node();
   const int64_t depth = operand(x, 1).size(-1).constant();

@@ -48,8 +48,10 @@ enum class Need : uint8_t { Nothing, Elements, Memory, Dense };
 Need need_of_operand(NodeRef user, int position, Need of_user) {
   switch (user->prim) {
     case Prim::MatMul:
+    case Prim::NormMatMul:
     case Prim::Conv: return position == 1 ? Need::Dense : Need::Memory;
     case Prim::Attention:
+    case Prim::Moments:
     case Prim::Scan:
     case Prim::Sort: return Need::Memory;
     case Prim::View: return std::min(of_user, Need::Memory);

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <map>
 
@@ -64,28 +63,12 @@ bool is_finite_in(DType dtype, const PerColumn& values) {
   return std::ranges::all_of(values, [&](double value) { return std::isfinite(as_double(round_to(dtype, value))); });
 }
 
-// Without their sign bits, floats are ordered as integers are.
-template <class Bits>
-double largest_magnitude(const Tensor& tensor, int64_t first, int64_t count) {
-  const std::byte* data = tensor.data.get() + first * sizeof(Bits);
-  Bits largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    Bits bits;
-    std::memcpy(&bits, data + i * sizeof(Bits), sizeof(Bits));
-    largest = std::max<Bits>(largest, bits & std::numeric_limits<Bits>::max());
-  }
-  return as_double(load_scalar(tensor.dtype, &largest));
-}
-
 // No column's weights overflow, or shrink into the subnormals, where they would lose their digits.
 bool survives_scaling(const Tensor& weight, const PerColumn& scale) {
   const double least = 2 * (weight.dtype == DType::F16 ? 0x1p-14 : std::numeric_limits<float>::min());
-  const auto magnitude = is_half(weight.dtype)        ? largest_magnitude<int16_t>
-                         : weight.dtype == DType::F32 ? largest_magnitude<int32_t>
-                                                      : largest_magnitude<int64_t>;
   const int64_t depth = weight.count() / std::ssize(scale);
   for (int64_t column = 0; column < std::ssize(scale); ++column) {
-    const double factor = std::abs(scale[column]), scaled = magnitude(weight, column * depth, depth) * factor;
+    const double factor = std::abs(scale[column]), scaled = largest_magnitude(weight, column * depth, depth) * factor;
     if (!std::isfinite(as_double(round_to(weight.dtype, scaled)))) return false;
     if (scaled > 0 && scaled < least && factor < 0.5) return false;
   }
@@ -137,7 +120,7 @@ Value apply_fold(Rewriter& rewriter, const Fold& fold, const Shape& shape, bool 
   }
   if (scales) {
     const Value old_weight = operand(result, 1);
-    const int column_axis = fold.root.is(Prim::MatMul) ? 1 : 0;
+    const int column_axis = fold.root.is(Prim::Conv) ? 0 : 1;
     const Value factors = view(constant(scale, wide), old_weight.shape(), {axes_of(old_weight.shape())[column_axis]});
     const std::vector operands{operand(result, 0), cast(cast(old_weight, wide) * factors, dtype)};
     result = rewriter.builder().add(fold.root->prim, dtype, fold.root->shape, operands, fold.root->attr);
@@ -149,11 +132,10 @@ Value apply_fold(Rewriter& rewriter, const Fold& fold, const Shape& shape, bool 
 
 Graph fold_scales(const Graph& graph) {
   const std::vector<std::vector<NodeId>> users = users_of(graph);
-  std::map<const std::byte*, size_t> constant_uses;
+  const auto weight_uses = constant_uses(graph);
   std::map<NodeId, Fold> folds;  // by the node that each replaces
   for (NodeId id = 0; id < graph.size(); ++id) {
     const NodeRef node(graph, id);
-    if (const ConstantAttr* constant = node.constant()) constant_uses[constant->tensor.data.get()] += users[id].size();
     if (auto fold = has_constant_weight(node) ? find_fold(graph, node, users) : std::nullopt)
       folds.insert(*std::move(fold));
   }
@@ -162,7 +144,7 @@ Graph fold_scales(const Graph& graph) {
     if (entry == folds.end()) return {};
     const Fold& fold = entry->second;
     rewriter.builder().set_module(fold.root->module);
-    return apply_fold(rewriter, fold, old->shape, constant_uses[fold.root.input(1).constant()->tensor.data.get()] > 1);
+    return apply_fold(rewriter, fold, old->shape, weight_uses.at(fold.root.input(1).constant()->tensor.data.get()) > 1);
   });
 }
 

@@ -1,9 +1,43 @@
 #include "passes/linear.hpp"
 
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
 namespace cupola {
+namespace {
+
+// Without their sign bits, floats are ordered as integers are.
+template <class Bits>
+double largest_by_bits(const Tensor& tensor, int64_t first, int64_t count) {
+  const std::byte* data = tensor.data.get() + first * sizeof(Bits);
+  Bits largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    Bits bits;
+    std::memcpy(&bits, data + i * sizeof(Bits), sizeof(Bits));
+    largest = std::max<Bits>(largest, bits & std::numeric_limits<Bits>::max());
+  }
+  return as_double(load_scalar(tensor.dtype, &largest));
+}
+
+}  // namespace
+
+double largest_magnitude(const Tensor& tensor, int64_t first, int64_t count) {
+  if (is_half(tensor.dtype)) return largest_by_bits<int16_t>(tensor, first, count);
+  return (tensor.dtype == DType::F32 ? largest_by_bits<int32_t> : largest_by_bits<int64_t>)(tensor, first, count);
+}
+
+std::map<const std::byte*, int> constant_uses(const Graph& graph) {
+  const std::vector<int> counts = graph.use_counts();
+  std::map<const std::byte*, int> uses;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (const ConstantAttr* constant = NodeRef(graph, id).constant()) uses[constant->tensor.data.get()] += counts[id];
+  }
+  return uses;
+}
 
 bool has_constant_weight(NodeRef x) {
-  const bool is_linear = x.is(Prim::Conv) || (x.is(Prim::MatMul) && x->shape[0] == 1);
+  const bool is_linear = x.is(Prim::Conv) || x.is(Prim::NormMatMul) || (x.is(Prim::MatMul) && x->shape[0] == 1);
   const ConstantAttr* weight = is_linear ? x.input(1).constant() : nullptr;
   return weight && weight->tensor.count() > 0 && is_float(x->dtype) && x->dtype != DType::F8E4M3;
 }

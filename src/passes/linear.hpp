@@ -1,13 +1,22 @@
 // What the passes on MatMul and Conv share.
 #pragma once
 
+#include <map>
+
 #include "passes/match.hpp"
 #include "passes/target.hpp"
 
 namespace cupola {
 
-// A float Conv, or MatMul of one batch, whose weight is a Constant. The last axis of its result has its columns.
+// A float Conv, NormMatMul, or MatMul of one batch, whose weight is a Constant. The last axis of its result has its
+// columns.
 bool has_constant_weight(NodeRef x);
+
+// How often each constant's bytes are read.
+std::map<const std::byte*, int> constant_uses(const Graph& graph);
+
+// Of a run of a float tensor's elements. NaN counts as the largest.
+double largest_magnitude(const Tensor& tensor, int64_t first, int64_t count);
 
 // The same result as a view of a MatMul, where `x` is a Conv that only mixes channels. Otherwise Value{}.
 Value conv_as_matmul(Value x, const Target& target);

@@ -29,6 +29,9 @@ Graph fold_scales(const Graph& graph);
 // Makes one matmul of those that multiply the same input by constant weights.
 Graph merge_matmuls(const Graph& graph);
 
+// Moves a layer or RMS norm into the matmuls that read it, and its scale and shift into their weights and bias.
+Graph fold_norms(const Graph& graph);
+
 // Rearranges and pads convolutions and matmuls whose depth is too narrow or ragged for the target's matrix units.
 Graph align_depth(const Graph& graph, const Target& target);
 

@@ -72,7 +72,9 @@ Schedule make_schedule(const Blueprint& blueprint, const Target& target, const P
   const Graph graph = optimise(blueprint.graph, target, make_evaluator(backend_for(kHost)));
   log_graph("the optimised graph", graph);
   if (progress) progress("optimising", 1, 2);
-  Schedule schedule = fuse(graph, blueprint.precision);
+  FuseOptions options = blueprint.precision;
+  options.norm_cores = target.normalises_in_matmul;
+  Schedule schedule = fuse(graph, options);
   if (progress) progress("optimising", 2, 2);
   return schedule;
 }

@@ -99,6 +99,9 @@ class Writer {
     json["scale_bits"] = std::bit_cast<uint64_t>(attr.scale);
     json["causal"] = attr.causal;
   }
+  static void put(Json& /*json*/, const NormAttr& /*attr*/) {
+    fail(ErrorKind::Internal, "an optimised graph is never saved");
+  }
 
   Json exprs(const std::vector<Expr>& list) {
     Json json = Json::array();
@@ -206,7 +209,9 @@ class Reader {
       case Prim::Attention: return AttentionAttr{real("scale_bits"), json.at("causal")};
       case Prim::Input:
       case Prim::Cast:
-      case Prim::MatMul: break;
+      case Prim::MatMul:
+      case Prim::Moments:
+      case Prim::NormMatMul: break;
     }
     return {};
   }

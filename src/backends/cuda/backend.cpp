@@ -68,7 +68,7 @@ class CudaBackend final : public Backend {
                        left_out_tactics());
   }
 
-  Target target() const override { return kTarget; }
+  Target target() const override { return target_for(device_.gpu.arch); }
   bool is_asynchronous() const override { return true; }
 
   std::vector<Tactic> tactics(const Group& group, Sizes hints) override {

@@ -81,11 +81,13 @@ std::string size_source(const Expr& size) {
 std::string epilogue_source(const Group& group, int width) {
   const std::vector<Instruction>& program = group.program.code;
   ScalarCode code(group, 1, width);
-  std::string members, names, unpacking;
+  std::string members, names, unpacking, column_bytes = "0", other_bytes = "0";
   for (int i = 0; i < std::ssize(program); ++i) {
     if (program[i].code != Code::Load || depends_on(program[i].index, Atom::Kind::Value)) continue;
     for (const auto& [type, name] : code.fetch(i, 0)) {
       members += fmt::format(" {} {};", type, name);
+      (depends_on(program[i].index, Atom::Kind::Axis, 0) ? other_bytes : column_bytes) +=
+          fmt::format(" + sizeof({})", type);
       names += name + ", ";
       unpacking += fmt::format("  const auto& {0} = loaded.{0};\n", name);
     }
@@ -100,6 +102,7 @@ std::string epilogue_source(const Group& group, int width) {
   return fmt::format(R"(struct Epilogue {{
 static constexpr int kWidth = {0};
 struct Loaded {{{1} }};
+static constexpr int kColumnBytes = {7}, kOtherBytes = {8};
 static INLINE Loaded load(const Operands& p, Offset row, Offset column) {{
   {2}
 {3}  return {{{4}}};
@@ -110,7 +113,7 @@ static INLINE void finish(const Operands& p, Offset row, Offset column, const Lo
 }};
 )",
                      width, members, "const Offset i0 = row, i1 = plain_div(column, Offset(kWidth));", loads, names,
-                     unpacking, code.take_text());
+                     unpacking, code.take_text(), column_bytes, other_bytes);
 }
 
 }  // namespace cupola::cuda

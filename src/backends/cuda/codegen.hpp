@@ -24,6 +24,7 @@ std::string size_source(const Expr& size);
 //   struct Epilogue {
 //     static constexpr int kWidth;
 //     struct Loaded;  // what the program reads from memory: ask for it early to hide the wait
+//     static constexpr int kColumnBytes, kOtherBytes;  // how much of that is the same in every row, and the rest
 //     static __device__ Loaded load(const Operands& p, Offset row, Offset column);
 //     static __device__ void finish(const Operands& p, Offset row, Offset column, const Loaded&, const float
 //     (&)[kWidth]);

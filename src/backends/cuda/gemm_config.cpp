@@ -99,6 +99,7 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
             cluster.split};
         const int64_t row_tiles = up(size.rows, team.rows), column_tiles = up(size.columns, columns);
         if (config.accumulators() > (team.warpgroups == 3 ? 96 : 128) || cluster.split > size.steps) continue;
+        if (size.normalises && cluster.split > 1) continue;
         if (column_tiles % cluster.column_blocks != 0 || (row_tiles % cluster.row_blocks != 0 && row_tiles < 16))
           continue;
         if (column_tiles * columns > up(size.columns, 16) * 20 ||

@@ -13,6 +13,7 @@ namespace cupola::cuda {
 struct GemmSize {
   int64_t rows, columns, steps;
   int64_t epilogue_bytes;  // read and written for each element
+  bool normalises;         // so each block needs whole rows
 };
 
 struct GemmConfig {

@@ -5,6 +5,7 @@
 #include "backends/cuda/codegen.hpp"
 #include "backends/cuda/gemm_config.hpp"
 #include "backends/cuda/hopper.hpp"
+#include "backends/cuda/scalar_code.hpp"
 #include "backends/cuda/tactics.hpp"
 #include "ir/error.hpp"
 
@@ -20,11 +21,16 @@ struct Product {
   std::array<int64_t, 2> kernel = {1, 1};
   std::optional<ConvAttr> conv;
   Expr output_height = 1, output_width = 1;
+  std::optional<NormAttr> norm;
+  int moments_slot = -1;
 
   int64_t step_elements() const { return kSwizzleBytes / static_cast<int64_t>(size_of(dtype)); }
   int64_t steps_per_tap() const { return (channels + step_elements() - 1) / step_elements(); }
   int64_t steps() const { return kernel[0] * kernel[1] * steps_per_tap(); }
   int64_t packed_columns() const { return (columns + 31) / 32 * 32; }
+  // The last tile of the last step may reach past the end, by up to the widest tile.
+  int64_t packed_bytes() const { return (steps() * packed_columns() + 256) * kSwizzleBytes; }
+  bool is_centred() const { return norm && norm->centred; }
 };
 
 // The limits are those of a four-axis im2col tensor map.
@@ -39,7 +45,8 @@ bool fits_tap_map(const ConvCore& core) {
 }
 
 std::optional<Product> product_of(const Group& group) {
-  const auto* matmul = std::get_if<MatMulCore>(&group.core);
+  const auto* norm = std::get_if<NormMatMulCore>(&group.core);
+  const auto* matmul = norm != nullptr ? &norm->product : std::get_if<MatMulCore>(&group.core);
   const auto* conv = std::get_if<ConvCore>(&group.core);
   if (matmul == nullptr && conv == nullptr) return std::nullopt;
   const Operand &input = *operands_of(group.core)[0], &weight = *operands_of(group.core)[1];
@@ -55,6 +62,11 @@ std::optional<Product> product_of(const Group& group) {
     product.output_height = conv->output[1];
     product.output_width = conv->output[2];
   }
+  if (norm != nullptr) {
+    if (product.channels % 8 != 0) return std::nullopt;
+    product.norm = norm->norm;
+    product.moments_slot = norm->moments ? norm->moments->slot : -1;
+  }
   return product;
 }
 
@@ -68,10 +80,30 @@ void round_to_tf32(std::byte* values, size_t bytes) {
   }
 }
 
+// Of the weights as rounded, so that subtracting a row's mean afterwards cancels exactly what it added.
+void write_column_sums(const Product& product, const std::byte* weights, std::byte* to) {
+  static const auto values_of = [](DType dtype) {
+    std::vector<float> values(size_t{1} << 16);
+    for (size_t bits = 0; bits < values.size(); ++bits) {
+      const auto half = static_cast<uint16_t>(bits);
+      values[bits] = static_cast<float>(as_double(load_scalar(dtype, &half)));
+    }
+    return values;
+  };
+  static const std::array tables = {values_of(DType::F16), values_of(DType::BF16)};
+  const std::vector<float>& values = tables[product.dtype == DType::F16 ? 0 : 1];
+  std::vector<uint16_t> column_bits(product.channels);
+  for (int64_t column = 0; column < product.columns; ++column) {
+    std::memcpy(column_bits.data(), weights + column * product.channels * 2, column_bits.size() * 2);
+    double sum = 0;
+    for (const uint16_t bits : column_bits) sum += values[bits];
+    store_scalar(DType::F32, sum, to + column * 4);
+  }
+}
+
 Packing pack_weights(const Product& product, int width) {
-  // The last tile of the last step may reach past the end.
-  constexpr int64_t kWidestTile = 256;
-  const auto bytes = static_cast<size_t>((product.steps() * product.packed_columns() + kWidestTile) * kSwizzleBytes);
+  const auto bytes =
+      static_cast<size_t>(product.packed_bytes() + (product.is_centred() ? product.packed_columns() * 4 : 0));
   const int64_t taps = product.kernel[0] * product.kernel[1],
                 tap_bytes = product.channels * static_cast<int64_t>(size_of(product.dtype));
   const auto pack = [=](const std::byte* from, std::byte* to) {
@@ -89,8 +121,10 @@ Packing pack_weights(const Product& product, int width) {
       }
     }
     if (product.dtype == DType::F32) round_to_tf32(to, bytes);
+    if (product.is_centred()) write_column_sums(product, from, to + product.packed_bytes());
   };
-  return {fmt::format("hopper {}x{}x{} by {}", product.columns, taps, product.channels, width), bytes, pack};
+  return {fmt::format("hopper {}x{}x{} by {} in {}", product.columns, taps, product.channels, width, bytes), bytes,
+          pack};
 }
 
 std::string gemm_source(const Gpu& gpu, const Group& group, const Product& product, const GemmConfig& config) {
@@ -142,6 +176,18 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   text +=
       fmt::format("INLINE const char* weights(const Operands& p) {{ return reinterpret_cast<const char*>(p.b{}); }}\n",
                   product.weight_slot);
+
+  constant("kNormalises", product.norm ? 1 : 0);
+  constant("kCentred", product.is_centred() ? 1 : 0);
+  constant("kChannels", product.channels);
+  text += fmt::format(
+      R"(using Element = {};
+INLINE float epsilon() {{ return {}; }}
+INLINE const float* column_sums(const Operands& p) {{ return reinterpret_cast<const float*>(weights(p) + {}); }}
+INLINE float2* moments_of(const Operands& p) {{ return {}; }}
+)",
+      type_name(product.dtype), literal(DType::F32, product.norm ? product.norm->epsilon : 0.0), product.packed_bytes(),
+      product.moments_slot < 0 ? "nullptr" : fmt::format("reinterpret_cast<float2*>(p.b{})", product.moments_slot));
   return text + "#include \"gemm.cuh\"\n";
 }
 
@@ -202,7 +248,7 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
   if (!product) return;
   const Group& group = problem.group;
   const GemmSize size{std::max<int64_t>(evaluate(group.program.loops[0], problem.hints), 1), product->columns,
-                      product->steps(), epilogue_bytes(group)};
+                      product->steps(), epilogue_bytes(group), product->norm.has_value()};
   for (const GemmConfig& config : promising_configs(problem.gpu, size)) {
     tactics.push_back({config.name(), [gpu = problem.gpu, &group, product, config] {
                          return std::make_shared<GemmKernel>(gpu, group, *product, config);

@@ -87,7 +87,7 @@ std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes 
 }  // namespace
 
 void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
-  if (problem.group.program.code.empty()) return;
+  if (problem.group.program.code.empty() || std::holds_alternative<NormMatMulCore>(problem.group.core)) return;
   const bool has_core = !std::holds_alternative<std::monostate>(problem.group.core);
   const auto group = std::make_shared<const Group>(has_core ? as_loops(problem.group) : problem.group);
   for (const LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {

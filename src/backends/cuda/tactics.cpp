@@ -25,6 +25,8 @@ constexpr Family kFamilies[] = {
     {"scan_and_sort", add_scan_and_sort_tactics},
     {"depthwise", add_depthwise_tactics},
     {"matrix_vector", add_matrix_vector_tactics},
+    {"norm", add_split_norm_tactics},
+    {"hopper", add_hopper_gemm_tactics},
     {"cublaslt", add_cublaslt_tactics},
     {"cudnn_conv", add_cudnn_conv_tactics},
     {"cudnn_attention", add_cudnn_attention_tactics},

@@ -109,6 +109,21 @@ void add_matmul_cases(Cases& cases) {
     m.output(matmul(m.input(F16, {batch, rows, depth}), m.input(F16, {batch, columns, depth})));
   });
 
+  const auto add_norm = [&](const std::string& name, DType dtype, const std::vector<int64_t>& rows, int64_t columns,
+                            int64_t depth, Values values, bool centred) {
+    cases.add(name, {dtype}, [=](Model& m, DType t) {
+      const Value x = m.input(t, {1, rows.size() > 1 ? m.size(rows) : rows[0], depth}, values);
+      const NormAttr norm{1e-5, centred};
+      m.output(m.builder.add(Prim::Moments, F32, {1, x.size(1), 2}, std::vector{x}, norm) + m.input(F32, {2}));
+      const std::vector operands = {x, m.weight(t, {1, columns, depth})};
+      m.output(with_ending(m, m.builder.add(Prim::NormMatMul, t, {1, x.size(1), columns}, operands, norm), kGelu));
+    });
+  };
+  add_norm("matmul_norm_128x3072x768", F16, {128}, 3072, 768, {-1, 3}, true);
+  add_norm("matmul_norm_near_400", F16, {197}, 200, 96, {396, 404}, true);
+  add_norm("matmul_norm_9000x768x192", BF16, {9000}, 768, 192, {-1, 2}, true);
+  add_norm("matmul_rms_norm_dynamic", F16, {77, 1, 300}, 256, 520, {-300, 400}, false);
+
   add("matvec_1x1000x2048", {F16, F32}, 1, 1000, 2048, kBias);
   add("matvec_3x555x776", {BF16}, 3, 555, 776, kResidualRelu);
   add("matvec_8x600x5000", {F16}, 8, 600, 5000, kGelu);

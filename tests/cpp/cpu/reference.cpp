@@ -120,6 +120,8 @@ class NodeEvaluator {
       case Prim::Reduce: reduce(); break;
       case Prim::Scan:
       case Prim::Sort: along_lines(); break;
+      case Prim::Moments: normalise(true); break;
+      case Prim::NormMatMul: normalise(false); [[fallthrough]];
       case Prim::MatMul: matmul(); break;
       case Prim::Conv: conv(); break;
       case Prim::Attention: attention(); break;
@@ -213,6 +215,23 @@ class NodeEvaluator {
       std::for_each(by_value.begin(), by_value.end(), append);
     }
     return order;
+  }
+
+  // Replaces the first operand by its normalised rows.
+  void normalise(bool gives_moments) {
+    const auto [epsilon, centred] = node_.as<NormAttr>();
+    const std::vector<double> x = doubles(in_[0]);
+    const int64_t length = in_[0].shape[2];
+    in_[0] = Tensor::allocate(DType::F64, in_[0].shape);
+    for (int64_t row = 0; row < in_[0].shape[1]; ++row) {
+      const auto values = std::span(x).subspan(row * length, length);
+      const double mean = centred ? std::reduce(values.begin(), values.end()) / static_cast<double>(length) : 0;
+      double squares = 0;
+      for (const double value : values) squares += (value - mean) * (value - mean);
+      const double factor = 1 / std::sqrt(squares / static_cast<double>(length) + epsilon);
+      for (int64_t i = 0; i < length; ++i) in_[0].set(row * length + i, (values[i] - mean) * factor);
+      for (int i = 0; gives_moments && i < 2; ++i) out_.set(2 * row + i, i == 0 ? mean : factor);
+    }
   }
 
   void matmul() {

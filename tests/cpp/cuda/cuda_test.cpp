@@ -42,6 +42,7 @@ struct Candidate {
 struct Subject {
   void define(const Case& test_case) {
     test_case.define(model);
+    model.options.norm_cores = true;
     schedule = fuse(model.graph, model.options);
   }
 
@@ -126,11 +127,29 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
   }
 
   SlotContents run_on_cpu(const Schedule& schedule, const Step& step, Sizes sizes, const SlotContents& before) {
+    if (std::holds_alternative<NormMatMulCore>(step.group.core)) return run_in_halves(schedule, step, sizes, before);
     std::vector<Tactic> tactics = cpu_->tactics(step.group, sizes);
     std::ranges::stable_sort(tactics, {}, &Tactic::reference_only);
     std::shared_ptr<const Kernel> kernel;
     for (auto tactic = tactics.begin(); !kernel && tactic != tactics.end(); ++tactic) kernel = tactic->build();
     return StepRunner(schedule, step, *cpu_, *cpu_->make_queue(), sizes).run(kernel, before);
+  }
+
+  SlotContents run_in_halves(Schedule schedule, const Step& step, Sizes sizes, SlotContents contents) {
+    const auto [norm, product] = split_norm(step.group);
+    const Slot& rows = norm.slots.back();
+    std::vector<int> buffers = step.buffers;
+    buffers.push_back(static_cast<int>(schedule.buffers.size()));
+    schedule.buffers.push_back({Buffer::Kind::Temporary, rows.dtype, rows.count});
+    contents.push_back(Tensor::allocate(rows.dtype, {evaluate(rows.count, sizes)}));
+    for (const Group& half : {norm, product}) {
+      const SlotContents after = run_on_cpu(schedule, {half, buffers}, sizes, contents);
+      for (size_t slot = 0; slot < after.size(); ++slot) {
+        if (half.slots[slot].written) contents[slot] = after[slot];
+      }
+    }
+    contents.pop_back();
+    return contents;
   }
 
   // Each step starts from what the CPU made of the steps before, so an error shows where it is made.

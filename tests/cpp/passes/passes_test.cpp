@@ -164,6 +164,54 @@ TEST_F(MatMuls, SiblingsWithActivationsStayApart) {
   EXPECT_EQ(count(Prim::MatMul), 2);
 }
 
+class FoldNorms : public PassTest {
+ protected:
+  FoldNorms() { dtype_ = DType::F16; }
+
+  Value norm(Value x, bool centred, double largest_scale = 2) {
+    const int64_t length = x.size(-1).constant();
+    const auto mean = [&](Value rows) {
+      const Value sum = reduce(Op::Add, rows, {x.rank() - 1});
+      return sum / fill_like(sum, length);
+    };
+    Value y = cast(x, DType::F32);
+    if (centred) y = y - mean(y);
+    const Value variance = mean(y * y);
+    y = y * apply(Op::Rsqrt, {variance + fill_like(variance, 1e-5)});
+    const Value scale = weight({length}, largest_scale / 4, largest_scale);
+    return centred ? cast(y * cast(scale, DType::F32) + cast(weight({length}), DType::F32), dtype_)
+                   : scale * cast(y, dtype_);
+  }
+
+  size_t fused_kernels() const { return fuse(optimised_, {.norm_cores = true}).steps.size(); }
+  static constexpr Target kTarget{.normalises_in_matmul = true};
+};
+
+TEST_F(FoldNorms, ANormBeforeAMatMulCostsNoKernel) {
+  const Value x = input({2, symbol(5, 100), 32});
+  optimise_and_compare({linear(norm(linear(norm(x, true), 48), false), 16, false)}, kTarget);
+  EXPECT_EQ(count(Prim::NormMatMul), 2);
+  EXPECT_EQ(fused_kernels(), 2);
+}
+
+TEST_F(FoldNorms, AResidualReadsTheMomentsThatTheMatMulFound) {
+  const Value y = norm(input({3, 7, 32}), true);
+  optimise_and_compare({y + linear(apply(Op::Gelu, {linear(y, 64)}), 32)}, kTarget);
+  EXPECT_EQ(count(Prim::Moments), 1);
+  EXPECT_EQ(fused_kernels(), 2);
+}
+
+TEST_F(FoldNorms, MomentsThatAreReadFirstKeepTheirKernel) {
+  const Value y = norm(input({3, 7, 32}), true), total = reduce(Op::Add, y, {0});
+  optimise_and_compare({total, linear(y, 64)}, kTarget);
+  EXPECT_EQ(fused_kernels(), 3);
+}
+
+TEST_F(FoldNorms, ATinyScaleStaysOutOfTheWeights) {
+  optimise_and_compare({linear(norm(input({4, 32}), false, 1e-3), 16, false)}, kTarget);
+  EXPECT_EQ(count(Prim::NormMatMul), 0);
+}
+
 struct Stem {
   int64_t channels, kernel, stride, padding, dilation;
   Prim becomes;

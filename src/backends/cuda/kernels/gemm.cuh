@@ -123,44 +123,107 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
   }
 }
 
-// A stage that will not be filled again is not released, so no block is sent a signal after it has exited.
-INLINE void release(const Work& work, SharedMemory shared, u32 position) {
-  const int lane = threadIdx.x % 32;
-  if (position + kStages >= work.tiles * work.steps || lane >= kSharingBlocks) return;
-  const u32 barrier = shared.empty(position % kStages);
-  if constexpr (kSharingBlocks > 1) {
-    barrier_arrive_remote(in_block(barrier, lane));
-  } else {
-    barrier_arrive(barrier);
-  }
-}
+// A consumer's place in the ring of stages.
+struct Cursor {
+  int stage = 0, parity = 0;
+  int refills;  // how many more stages the producer will wait for
 
-INLINE void multiply(const Work& work, SharedMemory shared, int warpgroup, int n, Sums& sums) {
+  INLINE void skip(int steps) {
+    const u32 position = stage + steps;
+    stage = position % kStages;
+    parity ^= position / kStages & 1;
+    refills -= steps;
+  }
+  INLINE void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+  // Frees the stage before this one. One that will not be filled again is left, so that no block is sent a signal
+  // after it has exited.
+  INLINE void release(SharedMemory shared) {
+    const int lane = threadIdx.x % 32;
+    const u32 barrier = shared.empty(stage == 0 ? kStages - 1 : stage - 1);
+    if (refills-- <= 0 || lane >= kSharingBlocks) return;
+    if constexpr (kSharingBlocks > 1) {
+      barrier_arrive_remote(in_block(barrier, lane));
+    } else {
+      barrier_arrive(barrier);
+    }
+  }
+};
+
+// The mean and variance of the rows that a thread's accumulators belong to, gathered from the stages while the
+// tensor cores work. The four threads of a row share its elements. Sums are taken about the row's first element,
+// so that a large mean cannot swamp the variance.
+struct RowMoments {
+  float origin[kChunkRows], sum[kChunkRows] = {}, squares[kChunkRows] = {};
+
+  INLINE void gather(u32 first_row, int step) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int row = 0; row < kChunkRows; ++row) {
+      const u32 start = first_row + (row / 2 * 64 + row % 2 * 8) * kStepBytes;
+      if (step == 0) origin[row] = kCentred ? float(load_shared<Element>(start + lane / 4 * 16)) : 0;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int piece = lane % 4 * 2 + half;
+        if (kChannels % 64 != 0 && step * 64 + piece * 8 >= kChannels) continue;
+        const auto values = load_shared<Pack<Element, 8>>(start + (piece ^ lane / 4) * 16);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float distance = kCentred ? values[i] - origin[row] : values[i];
+          if (kCentred) sum[row] += distance;
+          squares[row] += distance * distance;
+        }
+      }
+    }
+  }
+
+  // The mean, and the factor that gives unit variance.
+  INLINE float2 finish(int row) const {
+    const auto average = [](float part) {
+      return across_threads<4, 1, 32>(part, [](float a, float b) { return a + b; }) * (1.0f / kChannels);
+    };
+    const float shift = kCentred ? average(sum[row]) : 0, variance = average(squares[row]) - shift * shift;
+    return {origin[row] + shift, rsqrtf(op_max(variance, 0.0f) + epsilon())};
+  }
+};
+
+INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cursor& cursor, Sums& sums,
+                     RowMoments& moments) {
+  // A short product is unrolled, since the loop's own instructions would take longer than its small wgmmas.
+  constexpr int kMostSteps = (kSteps + kSplit - 1) / kSplit;
+  constexpr int kUnroll = kPersistent || kNormalises || kMostSteps > 18 ? 1 : kMostSteps;
+  const int warpgroup = warp / 4, slabs = warpgroup % kReaders * kSlabs * 64 * kStepBytes;
+  const u64 first_a = matrix_descriptor(shared.input(0) + slabs), first_b = matrix_descriptor(shared.weights(0));
   // Alternating warpgroups take turns on the tensor cores, so that one's epilogue hides behind the other's products.
   if (kAlternate && n > 0) named_barrier_wait(1 + warpgroup, 256);
-  const u32 first = n * work.steps;
-#pragma unroll 1
-  for (u32 position = first; position < first + work.steps; ++position) {
-    const int stage = position % kStages;
-    const u64 a = matrix_descriptor(shared.input(stage) + warpgroup % kReaders * kSlabs * 64 * kStepBytes);
-    const u64 b = matrix_descriptor(shared.weights(stage));
-    barrier_wait(shared.full(stage), position / kStages & 1);
+#pragma unroll kUnroll
+  for (int step = 0; step < kMostSteps; ++step) {
+    if (kSteps % kSplit != 0 && step == work.steps) break;
+    const u32 offset = cursor.stage * (kStageBytes / 16);
+    barrier_wait(shared.full(cursor.stage), cursor.parity);
     mma_begin();
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab)
-        mma(sums[slab], a + slab * 512 + 2 * k, b + 2 * k, position > first || k > 0);
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        mma(sums[slab], moved(first_a, offset + slab * 512 + 2 * k), moved(first_b, offset + 2 * k), step > 0 || k > 0);
+      }
     }
     mma_commit();
     mma_wait<1>();
-    if (position > first) release(work, shared, position - 1);
+    if (step > 0) cursor.release(shared);
+    if constexpr (kNormalises) {
+      moments.gather(shared.input(cursor.stage) + slabs + (warp % 4 * 16 + threadIdx.x % 32 / 4) * kStepBytes, step);
+      __syncwarp();
+    }
+    cursor.advance();
   }
   if (kAlternate && n + 1 < work.tiles) named_barrier_arrive(1 + (warpgroup + 1) % kWarpgroups, 256);
   mma_wait<0>();
 #pragma unroll
   for (auto& slab : sums) pin_registers(slab);
-  release(work, shared, first + work.steps - 1);
+  cursor.release(shared);
 }
 
 INLINE void read_chunk(const Sums& sums, int chunk, float (&values)[kWidth]) {
@@ -212,43 +275,70 @@ struct Exchange {
   }
 };
 
+// What the epilogue reads for one chunk. A normalised row's product is (raw - mean * the column's sum) * factor.
+struct Early {
+  Epilogue::Loaded loaded;
+  Pack<float, kWidth> column_sums;
+};
+
 INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, int warp) {
   // As many chunks as registers allow read their other operands before the products, and the rest that far ahead.
-  constexpr int kFitting = kSpareRegisters * 4 / int(sizeof(Epilogue::Loaded));
+  constexpr int kColumnBytes = Epilogue::kColumnBytes + (kCentred ? 4 * kWidth : 0);
+  constexpr int kFitting =
+      (kSpareRegisters * 4 - kColumnBytes) / (Epilogue::kOtherBytes + kColumnBytes / kChunkRows + 1);
   constexpr int kAhead = kFitting < 1 ? 1 : kFitting < kChunks ? kFitting : kChunks;
+  constexpr bool kWholeColumns = kColumns % (kTileColumns * kColumnBlocks) == 0;
   const int warpgroup = warp / 4, lane = threadIdx.x % 32;
   const Exchange exchange{shared, work.rank, warp};
+  Cursor cursor{.refills = work.tiles * work.steps - kStages};
+  if (kAlternate && warpgroup > 0) cursor.skip(work.steps);
   wait_for_previous();
   for (int n = kAlternate ? warpgroup : 0; n < work.tiles; n += kAlternate ? kWarpgroups : 1) {
     const int2 corner = work.corner(n);
     const int first_row = corner.x + warpgroup % kReaders * kSlabs * 64 + warp % 4 * 16 + lane / 4;
     const auto row = [&](int chunk) { return first_row + chunk % kChunkRows / 2 * 64 + chunk % 2 * 8; };
     const auto column = [&](int chunk) { return corner.y + (chunk / kChunkRows * 4 + lane % 4) * kWidth; };
-    constexpr bool kWholeColumns = kColumns % (kTileColumns * kColumnBlocks) == 0;
+    const auto has_row = [&](int chunk) { return kWholeRows || row(chunk) < rows(p); };
     // Clamped, not skipped, so that the compiler can share one load of a bias between rows.
     const auto load = [&](int chunk) {
-      return Epilogue::load(p, kWholeRows ? row(chunk) : min(row(chunk), rows(p) - 1),
-                            kWholeColumns ? column(chunk) : min(column(chunk), (kColumns - 1) / kWidth * kWidth));
+      const int nearest = kWholeColumns ? column(chunk) : min(column(chunk), (kColumns - 1) / kWidth * kWidth);
+      Early early{Epilogue::load(p, has_row(chunk) ? row(chunk) : rows(p) - 1, nearest)};
+      if constexpr (kCentred) early.column_sums = load_pack<kWidth>(column_sums(p) + nearest);
+      return early;
     };
 
-    Epilogue::Loaded loaded[kChunks];
+    Early early[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kAhead; ++chunk) {
-      if (exchange.owns(chunk)) loaded[chunk] = load(chunk);
+      if (exchange.owns(chunk)) early[chunk] = load(chunk);
     }
     Sums sums;
-    multiply(work, shared, warpgroup, n, sums);
+    RowMoments gathered;
+    multiply(work, shared, warp, n, cursor, sums, gathered);
+    if constexpr (kAlternate) cursor.skip(work.steps);
     if constexpr (kSplit > 1) exchange.send_parts(sums);
+    float2 moments[kChunkRows];
+#pragma unroll
+    for (int chunk = 0; kNormalises && chunk < kChunkRows; ++chunk) {
+      moments[chunk] = gathered.finish(chunk);
+      if (moments_of(p) != nullptr && column(0) == 0 && has_row(chunk)) moments_of(p)[row(chunk)] = moments[chunk];
+    }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (exchange.owns(chunk)) {
         float values[kWidth];
         read_chunk(sums, chunk, values);
         exchange.add_parts(chunk, values);
-        const bool inside = (kWholeRows || row(chunk) < rows(p)) && (kWholeColumns || column(chunk) < kColumns);
-        if (inside) Epilogue::finish(p, row(chunk), column(chunk), loaded[chunk], values);
+#pragma unroll
+        for (int i = 0; kNormalises && i < kWidth; ++i) {
+          const float2 of_row = moments[chunk % kChunkRows];
+          values[i] = (kCentred ? values[i] - of_row.x * early[chunk].column_sums[i] : values[i]) * of_row.y;
+        }
+        if (has_row(chunk) && (kWholeColumns || column(chunk) < kColumns)) {
+          Epilogue::finish(p, row(chunk), column(chunk), early[chunk].loaded, values);
+        }
       }
-      if (chunk + kAhead < kChunks && exchange.owns(chunk + kAhead)) loaded[chunk + kAhead] = load(chunk + kAhead);
+      if (chunk + kAhead < kChunks && exchange.owns(chunk + kAhead)) early[chunk + kAhead] = load(chunk + kAhead);
     }
   }
 }

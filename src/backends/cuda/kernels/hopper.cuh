@@ -117,6 +117,9 @@ INLINE u64 matrix_descriptor(u32 address) {
   return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
 }
 
+// The same as adding, but in the 32 bits that hold the address.
+INLINE u64 moved(u64 descriptor, u32 by) { return descriptor >> 32 << 32 | u32(u32(descriptor) + by); }
+
 INLINE void mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending>
