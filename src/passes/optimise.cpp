@@ -1,10 +1,15 @@
 #include "passes/optimise.hpp"
 
+#include <fmt/core.h>
+
 #include "passes/passes.hpp"
+#include "platform/log.hpp"
+#include "platform/stopwatch.hpp"
 
 namespace cupola {
 
 Graph optimise(const Graph& original, const Target& target, const Evaluator& evaluator) {
+  const Stopwatch stopwatch;
   const auto fold = [&](const Graph& graph) { return simplify(fold_constants(hoist_broadcasts(graph), evaluator)); };
 
   // Later passes look for patterns, which need constants to be constants and equal nodes to be one.
@@ -23,6 +28,8 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   // Nothing may simplify after this: it arranges for certain tensors to be stored.
   graph = fold_constants(align_depth(graph, target), evaluator);
   verify(graph);
+  log(LogLevel::Debug,
+      fmt::format("optimised {} nodes to {} in {:.2f} s", original.size(), graph.size(), stopwatch.seconds()));
   return graph;
 }
 

@@ -1,7 +1,6 @@
 // The choice of a tactic for one distinct group, and the stages that make it.
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <span>
 #include <string>
@@ -44,13 +43,5 @@ void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Qu
 // the whole plan, and keeps those that make it faster. `steps` holds the winners, before and after.
 void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std::span<PlannedStep> steps,
                      ConstantPool& constants, Backend& backend, Sizes hints);
-
-class Stopwatch {
- public:
-  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
-
- private:
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-};
 
 }  // namespace cupola

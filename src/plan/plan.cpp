@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <sstream>
 #include <unordered_map>
 #include <utility>
 
@@ -11,6 +12,7 @@
 #include "platform/cache.hpp"
 #include "platform/log.hpp"
 #include "platform/parallel.hpp"
+#include "platform/stopwatch.hpp"
 
 namespace cupola {
 namespace {
@@ -27,9 +29,9 @@ bool is_always_empty(const Group& group, Sizes hints) {
 std::string summary_of(const Contest& contest) {
   const Candidate& winner = contest.candidates[contest.winner];
   std::string line = fmt::format("{} x{}: {}", describe(*contest.group), contest.steps.size(), winner.tactic.name);
-  if (!contest.tuned) return line;
   line += fmt::format(" {:.2f} us, {:.1f} us in all", winner.seconds * 1e6,
                       winner.seconds * 1e6 * static_cast<double>(contest.steps.size()));
+  if (!contest.tuned) return line + " (not timed now)";
   for (const Candidate& candidate : contest.candidates) {
     std::string result = fmt::format("{:.2f}", candidate.seconds * 1e6);
     if (candidate.tactic.reference_only) result = "reference";
@@ -63,7 +65,7 @@ class Tuner {
   void build() {
     std::vector<Job> favourites, entrants;
     for (Contest& contest : contests_) {
-      contest.winner = remembered_winner(contest);
+      recall(contest);
       if (contest.winner >= 0) favourites.push_back({&contest, contest.winner});
     }
     build_all(favourites);
@@ -104,9 +106,12 @@ class Tuner {
   Choices finish() const {
     Choices choices;
     for (const Contest& contest : contests_) {
-      const std::string& name = contest.candidates[contest.winner].tactic.name;
-      choices[hash_text(contest.text)] = name;
-      if (contest.tuned && options_.write_cache) write_cache(kCacheSection, cache_key(contest), name);
+      const Candidate& winner = contest.candidates[contest.winner];
+      choices[hash_text(contest.text)] = winner.tactic.name;
+      if (contest.tuned && options_.write_cache) {
+        const auto nanoseconds = static_cast<int64_t>(winner.seconds * 1e9);
+        write_cache(kCacheSection, cache_key(contest), fmt::format("{} {}", nanoseconds, winner.tactic.name));
+      }
       if (options_.tuning != Tuning::None && logs(LogLevel::Debug)) log(LogLevel::Debug, summary_of(contest));
     }
     return choices;
@@ -138,17 +143,21 @@ class Tuner {
     return key;
   }
 
-  int remembered_winner(const Contest& contest) const {
-    std::optional<std::string> name;
+  // Sets the winner where the options or the cache name one.
+  void recall(Contest& contest) const {
+    std::string name;
+    int64_t nanoseconds = 0;
     if (const auto choice = options_.choices.find(hash_text(contest.text)); choice != options_.choices.end()) {
       name = choice->second;
     } else if (options_.read_cache && needs_trials(contest)) {
-      name = read_cache(kCacheSection, cache_key(contest));
+      std::istringstream entry(read_cache(kCacheSection, cache_key(contest)).value_or(""));
+      std::getline(entry >> nanoseconds >> std::ws, name);
     }
     for (int id = 0; id < std::ssize(contest.candidates); ++id) {
-      if (contest.candidates[id].tactic.name == name) return id;
+      if (contest.candidates[id].tactic.name != name) continue;
+      contest.winner = id;
+      contest.candidates[id].seconds = static_cast<double>(nanoseconds) / 1e9;
     }
-    return -1;
   }
 
   bool needs_trials(const Contest& contest) const {

@@ -6,6 +6,7 @@
 #include "plan/samples.hpp"
 #include "plan/stage.hpp"
 #include "platform/log.hpp"
+#include "platform/stopwatch.hpp"
 
 namespace cupola {
 namespace {

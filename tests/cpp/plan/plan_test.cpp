@@ -185,7 +185,9 @@ TEST_F(Planning, TheCacheHoldsForOneDeviceAndOneGroup) {
   backend_.scripts = {{"slow", 9}, {"fast", 1}};
   plan();
   backend_.scripts[1].seconds = 99;
-  EXPECT_EQ(plan().steps()[0].tactic, "fast");
+  const PlannedStep remembered = plan().steps()[0];
+  EXPECT_EQ(remembered.tactic, "fast");
+  EXPECT_EQ(remembered.seconds, 1);
   EXPECT_EQ(backend_.timings, 0);
   EXPECT_EQ(plan({}, 1001).steps()[0].tactic, "slow");
   backend_.device = "another";
