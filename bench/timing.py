@@ -1,6 +1,7 @@
 """Measurements of one callable."""
 
 import collections
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 Buffers = Sequence[tuple[torch.Tensor, ...]]
+# An idle GPU needs a while to raise its clocks.
+_WARM_UP_SECONDS = 0.2
 
 
 def synchroniser(device: str) -> Callable[[], None]:
@@ -20,9 +23,12 @@ def latency(function: Callable[..., Any], buffers: Buffers, device: str, calls: 
     synchronise = synchroniser(device)
     recent: collections.deque[Any] = collections.deque(maxlen=len(buffers))
     waits, returns = [], []
-    warm_up = max(len(buffers), calls // 10)
-    for call in range(warm_up + calls):
-        inputs = buffers[call % len(buffers)]
+    warm_up = 0
+    warm_at = time.perf_counter() + _WARM_UP_SECONDS
+    while len(waits) < warm_up + calls:
+        if warm_up < max(len(buffers), calls // 10) or time.perf_counter() < warm_at:
+            warm_up += 1
+        inputs = buffers[len(waits) % len(buffers)]
         start = time.perf_counter()
         result = function(*inputs)
         returned = time.perf_counter()
@@ -78,6 +84,7 @@ def eager_peak_bytes(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -
 
 def device_bytes_outside_torch() -> int:
     """Counts every process on the GPU, so it means something only while the others stand still."""
+    gc.collect()
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
     return total - free - torch.cuda.memory_reserved()

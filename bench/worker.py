@@ -132,7 +132,8 @@ class Measurement:
             entry |= timing.latency(function, self.buffers, self.device, self.options.calls)
 
     def profile(self) -> None:
-        if self.compiled is not None:
+        """Comes last, because the profiler slows every later launch in its process."""
+        if self.options.profile and self.device == "cuda" and self.compiled is not None:
             with self.recording(self.result["cupola"], "profile"):
                 self.result["cupola"]["kernels"] = timing.kernels(self.compiled, self.buffers)
 
@@ -145,27 +146,27 @@ class Measurement:
         if "failed" in self.result:
             return
 
+        slow = [name for name in options.peers if PEERS[name].slow]
         with turns.alone():
             if not options.overlap:
                 self.compile()
             torch.backends.cudnn.benchmark = bool(options.peers)
             for name in options.peers:
-                if not PEERS[name].slow:
+                if name not in slow:
                     self.measure_peer(name, self.prepare_peer(name))
             self.measure_ours()
+            if not slow:
+                self.profile()
+        # Even a process that only exits would disturb the others' timing and their count of memory.
+        turns.wait_for_the_others()
 
-        # A slow peer comes after everything else, so that the deadline, which ends the process, loses only that peer.
-        slow = [name for name in options.peers if PEERS[name].slow]
-        if slow:
-            turns.wait_for_the_others()
+        # A slow peer comes late, so that its deadline, which ends the process, loses no other figure.
         for name in slow:
             with turns.together(options.peer_deadline):
                 function = self.prepare_peer(name)
             with turns.alone():
                 self.measure_peer(name, function)
-
-        # The profiler slows every later launch in its process.
-        if options.profile and self.device == "cuda":
+        if slow:
             with turns.alone():
                 self.profile()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,7 +40,10 @@ def replica(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         memo[key] = torch.nn.Parameter(converted, requires_grad=False) if is_parameter else converted
     try:
-        return copy.deepcopy(model, dict(memo))
+        # Copying the module of an ExportedProgram trips one of PyTorch's own deprecation warnings.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            return copy.deepcopy(model, dict(memo))
     except (TypeError, RuntimeError):
         # Something such as a lock or an open file cannot be copied, so share all but the modules.
         attributes = pytree.tree_leaves([list(vars(module).values()) for module in model.modules()])

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from cupola._eager import Inputs, tensors_in
 from cupola._errors import InvalidArgumentError
-from cupola._specs import Device, Input
+from cupola._specs import Device, Input, best_device
 
 
 def gather(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None) -> Inputs | None:
@@ -29,7 +29,7 @@ def choose_device(given: Inputs, state: Sequence[torch.Tensor], asked: Any) -> t
     """The device that the model and its examples are on. Where neither has a tensor, the best one, or `asked`."""
     tensors = [*tensors_in(given), *state]
     if not tensors:
-        return Device(asked or ("cuda" if torch.cuda.is_available() else "cpu")).torch_device
+        return Device(asked or best_device()).torch_device
     # PyTorch lets a CPU scalar mix with tensors on a GPU, and models keep stray tables on the CPU.
     deciding = [t for t in tensors_in(given) if t.dim() > 0] + [t for t in state if isinstance(t, torch.nn.Parameter)]
     devices = {t.device for t in deciding} or {t.device for t in tensors if not t.is_cpu}

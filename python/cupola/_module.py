@@ -9,6 +9,7 @@ import torch
 from cupola import _native, _settings
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._signature import Signature
+from cupola._specs import best_device
 
 
 class CompiledModule(torch.nn.Module):
@@ -121,4 +122,6 @@ def save(
 
 def load(file_path: str | os.PathLike[str], device: Any = None, **settings: Any) -> CompiledModule:
     """Reads an engine file, onto `device` or else the best device there is. Nothing is unpickled."""
+    if device is None and "backend" not in settings:
+        device = best_device()
     return CompiledModule(_native.load(os.fspath(file_path), _settings.make(settings | {"device": device})))

@@ -61,6 +61,11 @@ class Device:
         return f"Device('{self}')"
 
 
+def best_device() -> Device:
+    """PyTorch's current GPU, or the CPU where PyTorch can use none."""
+    return Device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 class Input:
     """One tensor input: a fixed `shape`, or a range from `min_shape` to `max_shape` that is tuned at `opt_shape`.
 
