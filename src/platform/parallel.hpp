@@ -14,4 +14,10 @@ int thread_count();
 // one made while another thread has the pool, runs on the calling thread.
 void parallel_for(int64_t tasks, const std::function<void(int64_t task, int thread)>& body);
 
+// A std::function allocates to copy a lambda, but not to refer to one.
+template <class Body>
+void parallel_for(int64_t tasks, const Body& body) {
+  parallel_for(tasks, std::function<void(int64_t, int)>(std::cref(body)));
+}
+
 }  // namespace cupola

@@ -50,6 +50,10 @@ class Layout {
 // Calls body(first, last, thread) on runs that cover [0, count), on as many threads as the work repays.
 // `cost` is that of one item, in simple operations on one element.
 void parallel_runs(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t, int)>& body);
+template <class Body>
+void parallel_runs(int64_t count, int64_t cost, const Body& body) {  // allocates nothing, as parallel_for
+  parallel_runs(count, cost, std::function<void(int64_t, int64_t, int)>(std::cref(body)));
+}
 
 // A group without a core.
 std::unique_ptr<Job> make_loop_job(const Group& group, Sizes sizes);
