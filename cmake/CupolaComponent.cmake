@@ -16,15 +16,17 @@ function(cupola_component name)
 endfunction()
 
 # Puts a program in bin/ and a library in lib/, as they are when installed. Each finds libcupola relative to itself,
-# so both trees can be moved.
+# so both trees can be moved. They share one search path: for a separate one, CMake pads the build's with empty entries,
+# which make the loader search the working directory.
 function(cupola_place_binary target)
   file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
   set_target_properties(${target} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin"
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
     ARCHIVE_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
-    BUILD_RPATH_USE_ORIGIN ON
-    INSTALL_RPATH "$ORIGIN;$ORIGIN/${bin_to_lib}")
+    BUILD_WITH_INSTALL_RPATH ON
+    INSTALL_RPATH_USE_LINK_PATH ON
+    INSTALL_RPATH "$ORIGIN/../lib;$ORIGIN/${bin_to_lib}")
 endfunction()
 
 # Makes the test program <name>_test from the current folder's sources. The other arguments are what it links.

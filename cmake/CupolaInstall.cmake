@@ -1,6 +1,8 @@
 # Installs the library, its headers and the command. Every path in what is installed is relative, so it can be moved.
 include(CMakePackageConfigHelpers)
 
+# `--component core` leaves out whatever a fetched dependency would install.
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME core)
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/Cupola")
 
 install(TARGETS cupola EXPORT Cupola INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
