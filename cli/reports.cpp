@@ -133,7 +133,8 @@ void doctor(Arguments& arguments) {
                    {"default device", report.at("default_device")},
                    {"CPU threads", plain(report.at("threads"))},
                    {"cache", plain(cache.at("directory")) + ", up to " + bytes_text(cache.at("limit_bytes"))}});
-    Rows backends, findings, problems;
+    Rows backends, findings;
+    std::string problems;
     for (const Json& backend : report.at("backends")) {
       backends.push_back({backend.at("name"), backend.at("usable") ? "ok" : "unusable", backend.at("fingerprint")});
     }
@@ -141,11 +142,11 @@ void doctor(Arguments& arguments) {
       const char* missing = found.at("required") ? "unusable" : "unusable (optional)";
       findings.push_back(
           {found.at("name"), found.at("usable") ? "ok" : missing, found.at("version"), found.at("path")});
-      if (!plain(found.at("problem")).empty()) problems.push_back({found.at("name"), found.at("problem")});
+      if (!plain(found.at("problem")).empty()) problems += "\n" + plain(found.at("problem")) + "\n";
     }
     print_section("backends", backends);
     print_section("GPU libraries and devices", findings);
-    print_section("to mend", problems);
+    fmt::print("{}", printable(problems));
   }
   const Json wanted = Json::parse(arguments.settings.get("backend"));
   for (const Json& backend : report.at("backends")) {

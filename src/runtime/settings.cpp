@@ -58,6 +58,7 @@ void check_precisions(Json& value) {
 
 void check_capability(Json& value) {
   const std::string name = lower_case(value.get<std::string>());
+  value = "standard";
   if (name.ends_with("standard") || name.ends_with("default")) return;
   fail(ErrorKind::Unsupported, "engine_capability '{}': Cupola builds only standard engines", name);
 }

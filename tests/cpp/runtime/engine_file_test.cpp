@@ -90,6 +90,14 @@ TEST(EngineFile, ALoadedEngineTunesNothingAndGivesTheSameBits) {
   EXPECT_EQ(read_text(folder / "a.cupola"), before);
 }
 
+// The fixture holds every_primitive. It must never be made again: it stands for the files that users have.
+TEST(EngineFile, Version1StillLoads) {
+  const MappedFile file = map_file(path_from_utf8(FIXTURE_FOLDER) / "version1.cupola");
+  const Engine kept(read_engine_file(file, "the fixture"), cpu_settings());
+  const Engine fresh(blueprint_of(every_primitive), cpu_settings());
+  EXPECT_THAT(result_of(kept), testing::Pointwise(testing::FloatEq(), result_of(fresh)));
+}
+
 TEST(EngineFile, HoldsATiedWeightOnceAndUsesItInPlace) {
   const TemporaryFolder folder;
   const Tensor weight = Array({10001}).memory;

@@ -10,6 +10,8 @@
 
 namespace cupola::test {
 
+size_t allocations_so_far();  // by this thread
+
 // Calls read `ref()`, which shows all of `memory` unless a test changes the view.
 template <class T = float>
 struct Array {
