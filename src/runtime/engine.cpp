@@ -75,6 +75,10 @@ Schedule make_schedule(const Blueprint& blueprint, const Target& target, const P
   FuseOptions options = blueprint.precision;
   options.norm_cores = target.normalises_in_matmul;
   Schedule schedule = fuse(graph, options);
+  for (size_t i = 0; logs(LogLevel::Graph) && i < schedule.steps.size(); ++i) {
+    const Group& group = schedule.steps[i].group;
+    log(LogLevel::Graph, fmt::format("step {}: {}\n{}", i, describe(group), to_string(group)));
+  }
   if (progress) progress("optimising", 2, 2);
   return schedule;
 }
