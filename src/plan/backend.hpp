@@ -88,6 +88,8 @@ class Backend {
   virtual Target target() const = 0;
   // Work runs after `Sequence::run` returns, so errors and results need `synchronize`.
   virtual bool is_asynchronous() const = 0;
+  // The host can read and write its memory, and its kernels any host memory, so copies can be left out.
+  virtual bool uses_host_memory() const { return false; }
 
   // Never empty. The first tactic always applies, and is the one that the others are checked against. The rest come
   // most promising first. `hints` are the sizes to tune for.

@@ -1,6 +1,7 @@
 #include "plan/constants.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "plan/arena.hpp"
 #include "platform/parallel.hpp"
@@ -31,7 +32,19 @@ void upload_batch(Backend& backend, std::span<const Upload> batch, std::byte* ba
   }
 }
 
+void write_in_place(std::span<const Upload> uploads, std::byte* base) {
+  parallel_for(std::ssize(uploads), [&](int64_t i, int /*thread*/) {
+    const auto& [tensor, packing, offset] = uploads[i];
+    if (packing) {
+      packing->pack(tensor->data.get(), base + offset);
+    } else if (tensor->bytes() > 0) {
+      std::memcpy(base + offset, tensor->data.get(), tensor->bytes());
+    }
+  });
+}
+
 void upload_all(Backend& backend, std::span<const Upload> uploads, std::byte* base) {
+  if (backend.uses_host_memory()) return write_in_place(uploads, base);
   while (!uploads.empty()) {
     size_t count = 1;
     while (count < uploads.size() && uploads[count].offset - uploads[0].offset < kStagingBytes) ++count;
@@ -57,6 +70,11 @@ void ConstantPool::place(const Schedule& schedule, std::span<PlannedStep> steps)
       if (buffer.kind != Buffer::Kind::Constant) continue;
       const Tensor& tensor = buffer.constant;
       std::optional<Packing> packing = steps[id].kernel->packing(slot);
+      if (borrows_ && !packing) {
+        allocations_.push_back(tensor.data);
+        steps[id].constants[slot] = {tensor.data.get(), tensor.bytes()};
+        continue;
+      }
       Key key{reinterpret_cast<uintptr_t>(tensor.data.get()), tensor.bytes(),
               packing ? tensor.shape : std::vector<int64_t>(), packing ? "packed " + packing->name : ""};
       if (!placed_.contains(key) && missing.emplace(key, uploads.size()).second) {

@@ -14,7 +14,9 @@ namespace cupola {
 // Tensors are told apart by their addresses, so they must outlive the pool.
 class ConstantPool {
  public:
-  explicit ConstantPool(Backend& backend) : backend_(&backend) {}
+  // See PlanOptions::borrow_constants.
+  explicit ConstantPool(Backend& backend, bool borrow = false)
+      : backend_(&backend), borrows_(borrow && backend.uses_host_memory()) {}
 
   // Sets PlannedStep::constants for the steps' kernels. What the pool lacks goes into one new allocation, in order of
   // first use, so that the constants of neighbouring launches are adjacent.
@@ -28,6 +30,7 @@ class ConstantPool {
   using Key = std::tuple<uintptr_t, size_t, std::vector<int64_t>, std::string>;
 
   Backend* backend_;
+  bool borrows_;
   std::map<Key, std::span<const std::byte>> placed_;
   std::vector<Memory> allocations_;
   size_t bytes_ = 0;

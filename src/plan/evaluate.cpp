@@ -10,7 +10,7 @@ std::vector<Tensor> run_graph(const Graph& graph, Backend& backend, std::span<co
   if (inputs.size() != graph.inputs.size()) {
     fail(ErrorKind::InvalidArgument, "the graph takes {} inputs, but got {}", graph.inputs.size(), inputs.size());
   }
-  const Plan plan(fuse(graph), backend, sizes, {.tuning = Tuning::None, .read_cache = false, .write_cache = false});
+  const Plan plan(fuse(graph), backend, sizes, {.tuning = Tuning::None, .borrow_constants = true});
   Stage stage(plan.schedule(), backend, sizes);
   for (const Buffer& buffer : plan.schedule().buffers) {
     if (buffer.kind != Buffer::Kind::Input) continue;
@@ -21,17 +21,25 @@ std::vector<Tensor> run_graph(const Graph& graph, Backend& backend, std::span<co
     if (input.bytes() > 0) backend.upload(stage.address(buffer), input.data.get(), input.bytes());
   }
 
-  stage.load(plan.steps());
-  if (!stage.run(*backend.make_queue())) fail(ErrorKind::IndexOutOfRange, "an index is out of range");
-
   std::vector<Tensor> outputs;
   for (const GraphOutput& output : graph.outputs) {
     outputs.push_back(Tensor::allocate(graph[output.node].dtype, evaluate(graph[output.node].shape, sizes)));
   }
+  std::vector<const Buffer*> downloads;
   for (const Buffer& buffer : plan.schedule().buffers) {
-    if (buffer.kind != Buffer::Kind::Output) continue;
-    const Tensor& output = outputs[buffer.index];
-    if (output.bytes() > 0) backend.download(output.data.get(), stage.address(buffer), output.bytes());
+    if (buffer.kind != Buffer::Kind::Output || outputs[buffer.index].bytes() == 0) continue;
+    if (backend.uses_host_memory()) {
+      stage.move_output(buffer.index, outputs[buffer.index].data.get());
+    } else {
+      downloads.push_back(&buffer);
+    }
+  }
+
+  stage.load(plan.steps());
+  if (!stage.run(*backend.make_queue())) fail(ErrorKind::IndexOutOfRange, "an index is out of range");
+  for (const Buffer* buffer : downloads) {
+    const Tensor& output = outputs[buffer->index];
+    backend.download(output.data.get(), stage.address(*buffer), output.bytes());
   }
   return outputs;
 }

@@ -25,6 +25,8 @@ struct PlanOptions {
   bool read_cache = true;  // of tuning results, on disk
   bool write_cache = true;
   size_t workspace_limit = 0;  // a kernel that needs more at the hints wins only where no other works; 0 is no limit
+  // Where the backend uses host memory, its kernels read unpacked constants where they lie. The plan keeps them alive.
+  bool borrow_constants = false;
   // May be called from any thread, but by one at a time. An exception from it stops the build.
   std::function<void(std::string_view phase, int done, int total)> progress;
 };

@@ -239,14 +239,14 @@ Plan::Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& 
   end_phase("trials");
 
   for (const Contest& contest : tuner.contests()) contest.assign(contest.winner, steps_);
-  ConstantPool pool(backend);
+  ConstantPool pool(backend, options.borrow_constants);
   pool.place(schedule_, steps_);
   end_phase("uploading");
 
   if (options.tuning == Tuning::Whole && backend.is_asynchronous()) {
     refine_in_place(tuner.contests(), schedule_, steps_, pool, backend, hints);
     // Only the packings that won may stay.
-    if (std::ranges::any_of(tuner.contests(), &Contest::tuned)) pool = ConstantPool(backend);
+    if (std::ranges::any_of(tuner.contests(), &Contest::tuned)) pool = ConstantPool(backend, options.borrow_constants);
     pool.place(schedule_, steps_);
     end_phase("refining");
   }

@@ -21,6 +21,8 @@ class Stage {
   Stage(const Schedule& schedule, Backend& backend, Sizes sizes);
 
   std::byte* address(const Buffer& input_or_output) const;
+  // Puts an output in other memory, which has no spare bytes.
+  void move_output(int index, void* address) { outputs_[index] = address; }
   // Chooses what `run` and `time` do, and returns the arena. The steps' kernels and constants must stay alive.
   std::span<std::byte> load(std::span<const PlannedStep> steps);
   // Returns when the work has finished. False where an index was out of range.

@@ -91,6 +91,7 @@ class CpuBackend final : public Backend {
   std::string fingerprint() const override { return fmt::format("cpu {}", vector_routines().instruction_set); }
   Target target() const override { return {}; }
   bool is_asynchronous() const override { return false; }
+  bool uses_host_memory() const override { return true; }
 
   // Each kind of group has one kernel, which adapts to its sizes, so there is nothing to time.
   std::vector<Tactic> tactics(const Group& group, Sizes /*hints*/) override {
