@@ -58,6 +58,7 @@ class CommandLine {
       commands_.at(command)(arguments_);
       return 0;
     } catch (const CLI::ParseError& error) {
+      if (app_.get_subcommands().empty()) app_.failure_message(CLI::FailureMessage::help);
       return app_.exit(error) == 0 ? 0 : kWrongUsage;
     }
   }

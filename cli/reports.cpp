@@ -107,8 +107,8 @@ void compile(Arguments& arguments) {
   report["file_bytes"] = std::filesystem::file_size(path_from_utf8(arguments.output));
   report["compile_seconds"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (arguments.json) return print_json(report);
-  fmt::print("wrote {} ({}): {} fused groups for {}, in {:.1f} s\n", arguments.output, bytes_text(report["file_bytes"]),
-             report["groups"].size(), plain(report["device"]), report["compile_seconds"].get<double>());
+  fmt::print("wrote {} ({}) for {} in {:.1f} s\n", arguments.output, bytes_text(report["file_bytes"]),
+             plain(report["device"]), report["compile_seconds"].get<double>());
 }
 
 void inspect(Arguments& arguments) {

@@ -142,7 +142,12 @@ void Signature::check_kind(const Port& port, const TensorRef& tensor) const {
 }
 
 void Signature::check_sizes(const Port& port, const TensorRef& tensor, Sizes sizes) const {
+  // An expanded tensor can have any size at no cost, and its bytes must not overflow when they are counted.
+  constexpr double kMostElements = 0x1p50;
+  double elements = 1;
   for (int axis = 0; axis < tensor.ndim; ++axis) {
+    elements *= static_cast<double>(tensor.shape[axis]);
+    if (elements > kMostElements) fail_shape(port, tensor, ", which is too large for any memory");
     const int64_t expected = port.fixed[axis] >= 0 ? port.fixed[axis] : evaluate(port.shape[axis], sizes);
     if (tensor.shape[axis] == expected && expected >= 0) continue;
     fail_shape(port, tensor,

@@ -121,6 +121,15 @@ class Planning : public testing::Test {
   std::vector<std::string> warnings_;
 };
 
+TEST_F(Planning, AWorkspaceLimitRulesOutTacticsButNotForOtherPlans) {
+  backend_.scripts = {{.name = "first", .seconds = 2, .workspace = 4096},
+                      {.name = "hungry", .seconds = 1, .workspace = 4096},
+                      {.name = "lean", .seconds = 3, .workspace = 256}};
+  EXPECT_EQ(plan({.workspace_limit = 1024}).steps()[0].tactic, "lean");
+  EXPECT_EQ(plan({.workspace_limit = 1}).steps()[0].tactic, "first");
+  EXPECT_EQ(plan().steps()[0].tactic, "hungry");
+}
+
 TEST_F(Planning, TheFastestWinsAndEqualGroupsAreTunedOnce) {
   backend_.scripts = {{"slow", 9}, {"fast", 1}, {"middling", 5}};
   const Plan tuned = plan();

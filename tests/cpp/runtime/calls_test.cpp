@@ -142,6 +142,16 @@ TEST(Inputs, SizesAreSharedDerivedAndGuarded) {
   EXPECT_THAT(sized(7, 9), FailsWith(kWrong, "n is even, which does not hold, since n is 3"));
 }
 
+TEST(Inputs, ASizeWhoseBytesOverflowIsRefused) {
+  const Engine engine(blueprint_of([](Builder& b) {
+                        const Expr n = b.symbol({"n", 0, kUnbounded, 2});
+                        b.output("y", reduce(Op::Add, b.input("x", DType::F32, {n, 4}), {0}));
+                      }),
+                      cpu_settings());
+  Array x = Array({4}).view({int64_t{1} << 60, 4}, {0, 1}), y({1, 4});
+  EXPECT_THAT([&] { call(engine, {x.ref()}, {y.ref()}); }, FailsWith(kWrong, "too large"));
+}
+
 TEST(Layouts, EveryViewGivesTheValuesOfItsDenseCopy) {
   const Engine engine(blueprint_of(running_sum), cpu_settings());
   const Array base({32});
