@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,18 @@ from cupola import _native, _settings
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._signature import Signature
 from cupola._specs import best_device
+
+
+def _runner(engine: _native.Engine) -> Callable[[tuple[torch.Tensor, ...]], list[torch.Tensor]]:
+    written = [index for index, port in enumerate(engine.inputs) if port["written"]]
+
+    def run_and_mark(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+        outputs = engine.run(tensors)
+        # Autograd must know, or it would differentiate through values that have since been overwritten.
+        torch.autograd.graph.increment_version([tensors[index] for index in written])
+        return outputs
+
+    return run_and_mark if written else engine.run
 
 
 class CompiledModule(torch.nn.Module):
@@ -24,7 +37,7 @@ class CompiledModule(torch.nn.Module):
             or Signature.loads(engine.metadata)
             or Signature.flat([port["name"] for port in engine.inputs], len(engine.outputs))
         )
-        self._run = engine.run
+        self._run = _runner(engine)
         self._plain_calls = self._signature.plain_calls()
         self._build_result = self._signature.result_builder()
 

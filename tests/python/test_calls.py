@@ -82,6 +82,7 @@ def test_a_write_reaches_the_callers_tensor(device):
     whole = torch.ones(6, device=device)
     assert fast(whole[::2]).item() == 6
     assert whole.tolist() == [2, 1] * 3
+    assert whole._version == 1
 
 
 def test_a_bad_index_is_an_error_and_the_next_call_works(device):
