@@ -10,8 +10,6 @@ namespace {
 // More would keep the next kernel from starting on the same multiprocessor.
 constexpr int kSharedBudget = 100 * 1024;
 
-int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
-
 Tactic general_tactic(const Problem& problem, int rows_per_thread, bool reference_only) {
   const auto build = [gpu = problem.gpu, &group = problem.group, rows_per_thread] {
     const auto& core = std::get<AttentionCore>(group.core);
@@ -40,15 +38,6 @@ struct MmaTiling {
     return std::max(operands, 4 * key_warps * rows() * (pitch(core.v) + 2));
   }
 };
-
-bool suits_tensor_cores(const Problem& problem, const AttentionCore& core) {
-  const auto suits = [](const Operand* operand) {
-    const Expr& depth = operand->shape[3];
-    return depth.is_constant() && depth.constant() > 0 && depth.constant() <= 256 && splits_into_vectors(*operand, 8);
-  };
-  return problem.gpu.arch >= 80 && is_half(problem.group.slots[core.q.slot].dtype) &&
-         std::ranges::all_of(std::array{&core.q, &core.k, &core.v, &core.result}, suits);
-}
 
 std::vector<MmaTiling> mma_tilings(const Problem& problem, const AttentionCore& core) {
   const auto tiles_of_16 = [&](const Expr& size) { return std::max(1, divide_up(evaluate(size, problem.hints), 16)); };
@@ -107,7 +96,10 @@ Tactic mma_tactic(const Problem& problem, const MmaTiling& tiling) {
         .constant("kQueryWarps", tiling.query_warps)
         .constant("kKeyWarps", tiling.key_warps)
         .constant("kWarpKeys", tiling.warp_keys)
-        .constant("kSharedBytes", geometry.shared_bytes);
+        .constant("kSharedBytes", geometry.shared_bytes)
+        .size("query_stride", core.q.strides[1])
+        .size("key_stride", core.k.strides[1])
+        .size("value_stride", core.v.strides[1]);
     return std::make_shared<TemplateKernel>(gpu, group, config.source(group, "attention_mma.cuh"), "attention_mma",
                                             geometry);
   };
@@ -137,6 +129,15 @@ TemplateConfig attention_config(const Group& group, bool single_step) {
       .operand("result", core.result);
   if (core.mask) config.operand("mask", *core.mask);
   return config;
+}
+
+bool suits_tensor_cores(const Problem& problem, const AttentionCore& core) {
+  const auto suits = [](const Operand* operand) {
+    const Expr& depth = operand->shape[3];
+    return depth.is_constant() && depth.constant() > 0 && depth.constant() <= 256 && splits_into_vectors(*operand, 8);
+  };
+  return problem.gpu.arch >= 80 && is_half(problem.group.slots[core.q.slot].dtype) &&
+         std::ranges::all_of(std::array{&core.q, &core.k, &core.v, &core.result}, suits);
 }
 
 Expr query_blocks(const AttentionCore& core, int rows) {

@@ -6,6 +6,10 @@
 
 namespace cupola::cuda {
 
+inline int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
+
+// Halves from sm_80, in aligned heads of a fixed size up to 256.
+bool suits_tensor_cores(const Problem& problem, const AttentionCore& core);
 // The settings that kernels/softmax.cuh reads, and the operands. `single_step` promises that one step sees every key.
 TemplateConfig attention_config(const Group& group, bool single_step);
 // How many blocks there are where each takes `rows` queries of one head.

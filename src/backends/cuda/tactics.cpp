@@ -22,6 +22,7 @@ struct Family {
 constexpr Family kFamilies[] = {
     {"loop", add_loop_tactics},
     {"attention", add_attention_tactics},
+    {"hopper_attention", add_hopper_attention_tactics},
     {"scan_and_sort", add_scan_and_sort_tactics},
     {"depthwise", add_depthwise_tactics},
     {"matrix_vector", add_matrix_vector_tactics},

@@ -27,6 +27,7 @@ std::shared_ptr<const CudaKernel> build_loop_kernel(const Problem& problem);
 void add_scan_and_sort_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // Our attention kernels. The first applies to every attention group.
 void add_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_depthwise_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // A NormMatMul group as a norm kernel, followed by each tactic of the plain product.

@@ -192,7 +192,8 @@ void add_attention_cases(Cases& cases) {
   add_packed("attention_1x197", BF16, 1, 197, false);
   add_packed("attention_1x77_causal", F32, 1, 77, true);
   add_packed("attention_12x128", BF16, 12, 128, false);
-  add_packed("attention_8x197", F16, 8, 197, false);
+  add_packed("attention_24x197", F16, 24, 197, false);
+  add_packed("attention_56x100_causal", F16, 56, 100, true);
   add_packed("attention_2x600_causal", F16, 2, 600, true);
   cases.add("attention_dynamic", [](Model& m) {
     attend_packed(m, F16, m.size({1, 3, 1}), m.size({100, 1, 515}), 4, true);
@@ -203,6 +204,7 @@ void add_attention_cases(Cases& cases) {
   cases.add("attention_one_query", [](Model& m) { attend(m, BF16, {2, 1, 1000, 8, 2, 128}, {}, false); });
   cases.add("attention_grouped_large", [](Model& m) { attend(m, BF16, {4, 260, 300, 8, 2, 128}, {}, true); });
   cases.add("attention_depth_40_to_72", [](Model& m) { attend(m, F16, {2, 50, 77, 3, 3, 40, 72}, {}, false); });
+  cases.add("attention_depth_88_to_24", [](Model& m) { attend(m, F16, {20, 70, 77, 3, 3, 88, 24}, {}, false); });
   cases.add("attention_depth_256", [](Model& m) { attend(m, F16, {1, 90, 70, 2, 1, 256}, {}, true); });
   cases.add("attention_depth_75", [](Model& m) { attend(m, F16, {1, 35, 66, 2, 2, 75, 130}, {}, false); });
   cases.add("attention_negative_scale", [](Model& m) { attend(m, F16, {1, 20, 40, 2, 2, 32}, {}, false, -1); });

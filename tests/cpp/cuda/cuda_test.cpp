@@ -166,7 +166,6 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
       for (const int64_t size : sizes) where += fmt::format(" @{}", size);
 
       StepRunner runner(subject.schedule, step, *gpu_, *queue, sizes);
-      EXPECT_TRUE(subject.candidates[index][0].kernel) << where << " has no reference kernel";
       for (Candidate& candidate : subject.candidates[index]) {
         const std::string label = fmt::format("{} [{}]", where, candidate.tactic.name);
         if (candidate.kernel) {
@@ -212,6 +211,9 @@ TEST_P(OnTheGpu, EveryTacticMatchesTheCpu) {
   if (has_faulted()) GTEST_SKIP() << "an earlier kernel faulted";
   Subject& subject = subjects_.at(GetParam().name);
   ASSERT_EQ(subject.failure, "");
+  for (const std::vector<Candidate>& of_step : subject.candidates) {
+    EXPECT_TRUE(of_step[0].kernel) << "the reference, " << of_step[0].tactic.name << ", was not built";
+  }
   for (const std::vector<int64_t>& sizes : subject.model.runs) {
     if (!has_faulted()) check_run(subject, sizes);
   }

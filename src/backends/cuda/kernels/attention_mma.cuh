@@ -17,11 +17,14 @@ struct Tile {
   static constexpr int kDepth = (Depth + 15) / 16 * 16;
   alignas(16) T at[Rows][kDepth + 8];
 
-  // Starts to copy from source(row, column). Rows from `rows` on become zeros.
-  template <class Source>
-  INLINE void fetch(Offset rows, Source source) {
-    constexpr int kChunks = kDepth / 8, kRowsAtOnce = kThreads / kChunks;
-    const int first_row = threadIdx.x / kChunks, column = threadIdx.x % kChunks * 8;
+  // A thread copies one 16-byte chunk of every kRowsAtOnce-th row.
+  static constexpr int kChunks = kDepth / 8, kRowsAtOnce = kThreads / kChunks;
+  static INLINE int own_row() { return threadIdx.x / kChunks; }
+  static INLINE int own_column() { return threadIdx.x % kChunks * 8; }
+
+  // Starts to copy; `from` is this thread's first chunk. Rows from `rows` on become zeros.
+  INLINE void fetch(const T* from, Offset row_stride, Offset rows) {
+    const int first_row = own_row(), column = own_column();
     if (kThreads % kChunks != 0 && first_row >= kRowsAtOnce) return;
 #pragma unroll
     for (int i = 0; i < Rows; i += kRowsAtOnce) {
@@ -30,7 +33,7 @@ struct Tile {
       // A copy of no bytes reads nothing, and writes zeros.
       const int bytes = row < rows && column < Depth ? 16 : 0;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&at[row][column])),
-                   "l"(source(row, column)), "r"(bytes)
+                   "l"(from + i * row_stride), "r"(bytes)
                    : "memory");
     }
   }
@@ -96,8 +99,10 @@ INLINE void multiply_add(float* d, const u32* a, const u32* b) {
 // Combines the parts that the key warps have left in shared memory, and stores the block's rows.
 INLINE void merge_and_store(const Operands& p, const QueryBlock& block, const Shared& shared) {
   constexpr int kChunks = Config::kValueDepth / 4;
-#pragma unroll 4
-  for (int item = threadIdx.x; item < kBlockRows * kChunks; item += kThreads) {
+#pragma unroll
+  for (int first = 0; first < kBlockRows * kChunks; first += kThreads) {
+    const int item = first + threadIdx.x;
+    if (first + kThreads > kBlockRows * kChunks && item >= kBlockRows * kChunks) break;
     const int row = item / kChunks, column = item % kChunks * 4;
     float peak = -infinity(), total = 0.0f, merged[4] = {};
 #pragma unroll
@@ -123,27 +128,24 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_mma(const Opera
   Shared& shared = shared_memory[0];
   let_next_start();
   const QueryBlock block(p, blockIdx.x, kBlockRows);
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so known to be uniform
   const int key_warp = warp / kQueryWarps, warp_row = warp % kQueryWarps * 16, warp_key = key_warp * kWarpKeys;
   const Offset warp_query = block.first_query + warp_row;
   const Offset key_end = visible_keys(p, block.first_query + kBlockRows - 1);
   const Offset warp_key_end = warp_query < Config::queries(p) ? visible_keys(p, warp_query + 15) : 0;
 
+  const T* q = Config::q(p, block.batch, block.first_query + QueryTile::own_row(), block.head, QueryTile::own_column());
+  const T* k = Config::k(p, block.batch, KeyTile::own_row(), block.key_head, KeyTile::own_column());
+  const T* v = Config::v(p, block.batch, ValueTile::own_row(), block.key_head, ValueTile::own_column());
   const auto fetch_keys = [&](int stage, Offset first) {
-    shared.in.keys[stage].fetch(key_end - first, [&](int row, int column) {
-      return Config::k(p, block.batch, first + row, block.key_head, column);
-    });
+    shared.in.keys[stage].fetch(k + first * Config::key_stride(p), Config::key_stride(p), key_end - first);
   };
   const auto fetch_values = [&](int stage, Offset first) {
-    shared.in.values[stage].fetch(key_end - first, [&](int row, int column) {
-      return Config::v(p, block.batch, first + row, block.key_head, column);
-    });
+    shared.in.values[stage].fetch(v + first * Config::value_stride(p), Config::value_stride(p), key_end - first);
   };
 
-  wait_for_previous();
-  shared.in.queries.fetch(Config::queries(p) - block.first_query, [&](int row, int column) {
-    return Config::q(p, block.batch, block.first_query + row, block.head, column);
-  });
+  wait_for_previous_after(u64(q) | u64(k) | u64(v));
+  shared.in.queries.fetch(q, Config::query_stride(p), Config::queries(p) - block.first_query);
   fetch_keys(0, 0);
   commit_copies();
   fetch_values(0, 0);

@@ -143,4 +143,12 @@ INLINE void wait_for_previous() {
 #endif
 }
 
+// The same, once `addresses` has been computed. It must not be zero. The assembler moves a plain wait above all
+// arithmetic and reads of parameters, which puts them on the critical path.
+INLINE void wait_for_previous_after(u64 addresses) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{.reg .pred p; setp.ne.u64 p, %0, 0; @p griddepcontrol.wait;}" ::"l"(addresses) : "memory");
+#endif
+}
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
