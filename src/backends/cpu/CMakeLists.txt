@@ -6,3 +6,7 @@ if(NOT MSVC)
   target_compile_options(cupola_cpu PRIVATE -ffp-contract=off)
   set_source_files_properties(vector_routines.cpp microkernels.cpp PROPERTIES COMPILE_OPTIONS -O2)
 endif()
+if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # On Windows, GCC spills wide vectors with aligned moves to a stack that it has not aligned.
+  target_compile_options(cupola_cpu PRIVATE -Wa,-muse-unaligned-vector-move)
+endif()
