@@ -115,8 +115,10 @@ class TileCompiler {
       case Code::Cast: return made_[id] = convert(value(args[0]), instruction.narrow);
       case Code::Apply: {
         const DType type = program_.code[args[instruction.op == Op::Select ? 1 : 0]].type;
-        return made_[id] = map(op_routine(instruction.op, type), instruction.type,
-                               {value(args[0]), value(args[1]), value(args[2])});
+        const int result =
+            map(op_routine(instruction.op, type), instruction.type, {value(args[0]), value(args[1]), value(args[2])});
+        if (instruction.op == Op::Select) steps_for(axes_of(result)).back().kind = Kind::Select;
+        return made_[id] = result;
       }
       default: fail(ErrorKind::Internal, "instruction {} is used before it has a value", id);
     }
@@ -255,7 +257,7 @@ class TileCompiler {
     if (store.args[1] >= 0 || address.by_row >= 0 || address.by_column >= 0 || address.column_stride != 1) return false;
     if ((axes_of(source) & tile_axes_) != tile_axes_ || (out_.row_bit() && address.row_stride == 0)) return false;
     for (Step& step : steps_for(store.axes)) {
-      if (step.result != source || step.kind != Kind::Map || step.slot >= 0) continue;
+      if (step.result != source || (step.kind != Kind::Map && step.kind != Kind::Select) || step.slot >= 0) continue;
       step.slot = store.slot;
       step.element_bytes = store.element_bytes;
       step.address = address;
@@ -310,6 +312,11 @@ void allocate_registers(TileProgram& program) {
         }
       }
     }
+  }
+
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    if ((*step)->kind != Kind::Select) continue;
+    for (const int id : {(*step)->args[1], (*step)->args[2]}) last[id] = std::max(last[id], last[(*step)->result]);
   }
 
   Layout layout;

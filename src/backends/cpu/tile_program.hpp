@@ -37,6 +37,7 @@ struct Step {
     Accumulator,  // the tile of the core's result
     Load,         // `routine` copies
     Map,          // routine(args...); straight into `slot`, if there is one
+    Select,       // as Map, but its result may be args[1] or args[2] itself
     FoldColumns,  // routine(args[0])
     FoldRows,     // `routine` combines two rows, and `second` copies one
     Check,
@@ -107,6 +108,7 @@ class TileRunner {
   int64_t start_of(const Address& address) const;
   Block memory_of(const Step& step) const;
   void map(const Step& step, int64_t rows, int64_t columns);
+  bool select_whole(const Step& step, int64_t rows);
   void load(const Step& step, int64_t rows, int64_t columns);
   void transfer(const Step& step, const Block& tile, int64_t rows, int64_t columns) const;
   void write_elements(const Step& step, int64_t rows, int64_t columns) const;

@@ -14,6 +14,11 @@ T element(const Block& block, int64_t row, int64_t column) {
   return block.row<T>(row)[column * block.column_stride];
 }
 
+// True where a block can stand for a value that varies along both axes of the tile.
+bool fills(const Block& block, int64_t rows) {
+  return block.column_stride == 1 && (rows == 1 || block.row_stride != 0);
+}
+
 // Moves one row between a tile and scattered places in memory.
 template <class T>
 void move_scattered(bool loading, void* tile, int64_t tile_stride, void* memory, int64_t stride, const int64_t* offsets,
@@ -149,6 +154,9 @@ void TileRunner::run_step(const Step& step, int64_t rows, int64_t columns) {
     }
     case Kind::Accumulator: values_[step.result] = accumulator_; return;
     case Kind::Load: return load(step, rows, columns);
+    case Kind::Select:
+      if (select_whole(step, rows)) return;
+      [[fallthrough]];
     case Kind::Map: return map(step, rows, columns);
     case Kind::FoldColumns:
       values_[step.result] = room_for(step.result, 1);
@@ -189,14 +197,31 @@ void TileRunner::map(const Step& step, int64_t rows, int64_t columns) {
   step.routine(blocks.data(), rows, columns);
 }
 
+// The conditions of padding and of index checks are mostly the same for a whole tile.
+bool TileRunner::select_whole(const Step& step, int64_t rows) {
+  const Block& condition = values_[step.args[0]];
+  if (step.slot >= 0 || condition.column_stride != 0) return false;
+  const auto first = element<uint8_t>(condition, 0, 0);
+  for (int64_t r = 1; r < rows; ++r) {
+    if (element<uint8_t>(condition, r, 0) != first) return false;
+  }
+  values_[step.result] = values_[step.args[first != 0 ? 1 : 2]];
+  return fills(values_[step.result], rows);
+}
+
 void TileRunner::load(const Step& step, int64_t rows, int64_t columns) {
   const Address& address = step.address;
-  const bool by_row = address.by_row >= 0;
-  // Rows that are contiguous and evenly spaced are used where they lie.
-  if (address.by_column < 0 && address.column_stride == 1 && !(by_row && values_[address.by_row].row_stride != 0)) {
-    const int64_t shift = by_row ? element<int64_t>(values_[address.by_row], 0, 0) : 0;
-    values_[step.result] = memory_of(step).from(0, shift, step.element_bytes);
-    return;
+  // Rows that are contiguous and evenly spaced, as a window's are away from the edge, are used where they lie.
+  if (address.by_column < 0 && address.column_stride == 1) {
+    Block& in_place = values_[step.result] = memory_of(step);
+    if (address.by_row < 0) return;
+    const auto offset = [&](int64_t row) { return element<int64_t>(values_[address.by_row], row, 0); };
+    const int64_t spacing = rows > 1 ? offset(1) - offset(0) : 0;
+    int64_t even = 1;
+    while (even < rows && offset(even) == offset(0) + even * spacing) ++even;
+    in_place = in_place.from(0, offset(0), step.element_bytes);
+    in_place.row_stride += spacing;
+    if (even == rows && fills(in_place, rows)) return;
   }
   values_[step.result] = room_for(step.result, columns);
   transfer(step, values_[step.result], rows, columns);

@@ -101,13 +101,17 @@ class TilingSearch {
     for (const Access& access : accesses_) {
       if (!(access.axes & column_bit)) continue;
       const int64_t stride = access.strides[tiling.column_axis], row_stride = access.strides[tiling.row_axis];
-      double each = stride == 1 ? 0.1 : row_stride == 1 ? 0.7 + 8 / rows : std::abs(stride) <= 4 ? 1 : 4;
+      const double strided = stride == 1 ? 0.1 : row_stride == 1 ? 0.7 + 8 / rows : std::abs(stride) <= 4 ? 1 : 4;
+      double each = strided;
       if (stride == 1 && row_stride != tiling.columns) each += 4 / columns;
+      uint32_t irregular = 0;
       for (const uint32_t axes : access.irregular) {
-        if (!(axes & column_bit)) continue;
-        if (stride == 0) each = std::min(each, 1.5);
-        each += axes & row_bit ? 6 : 1 + 6 / rows;
+        irregular |= axes;
+        if (axes & column_bit) each += axes & row_bit ? 6 : 4 / rows;
       }
+      // Computed offsets make a copy of each element, or of each row.
+      if (irregular & column_bit) each += stride == 0 ? 1.3 - strided : 1;
+      if (irregular & row_bit) each += 10 / columns;
       cycles += access.axes & row_bit ? each : each / rows;
     }
     int64_t reduced = 1;
