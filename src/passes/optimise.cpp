@@ -23,7 +23,7 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   graph = fold(normalise_matmuls(graph, target));
   graph = fold(fold_scales(graph));
   graph = simplify(merge_matmuls(graph));
-  if (target.normalises_in_matmul) graph = fold(fold_scales(fold(fold_norms(graph))));
+  if (target.normalises_in_matmul) graph = fold(fold_scales(fold(fold_norms(fold(graph)))));
 
   // Nothing may simplify after this: it arranges for certain tensors to be stored.
   graph = fold_constants(align_depth(graph, target), evaluator);
