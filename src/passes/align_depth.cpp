@@ -9,6 +9,8 @@ namespace {
 
 // Up to this many channels, padding alone would leave the matrix units mostly idle.
 constexpr int64_t kFewChannels = 16;
+// A matmul of up to this many products takes less time than the kernel that would pad it.
+constexpr int64_t kFewProducts = int64_t{1} << 20;
 
 Value pad_depth(Value x, int64_t unit) {
   const Shape none(x.rank(), 0);
@@ -78,6 +80,7 @@ Value align(Value x, const Target& target) {
   const int64_t depth = operand(x, 1).size(-1).constant();
   if (unit <= 1 || depth % unit == 0) return {};
 
+  if (node.prim == Prim::MatMul && provably_less_equal(element_count(node.shape) * depth, kFewProducts)) return {};
   if (node.prim == Prim::Conv) {
     const auto& attr = node.as<ConvAttr>();
     if (attr.groups != 1) return {};

@@ -32,12 +32,14 @@ std::vector<Fact> gather_facts(const Graph& graph) {
       fact.sources = constant->tensor.count();
       fact.weight = constant->name;
     }
+    const int64_t count = element_count(node->shape).constant();
     for (const NodeId input : node->inputs) {
       const int64_t sources = facts[input].sources;
-      fact.sources = node.is(Prim::Concat) ? fact.sources + sources : std::max(fact.sources, sources);
+      const int64_t joined = node.is(Prim::Concat) ? std::min(fact.sources + sources, count) : 0;
+      fact.sources = std::max({fact.sources, sources, joined});
       if (fact.weight.empty()) fact.weight = facts[input].weight;
     }
-    fact.fits = element_count(node->shape).constant() <= std::max(kSmallCount, kMostGrowth * fact.sources);
+    fact.fits = count <= std::max(kSmallCount, kMostGrowth * fact.sources);
   }
   return facts;
 }

@@ -11,6 +11,7 @@ namespace {
 
 // Wider heads gain nothing over two matmuls.
 constexpr int64_t kMostHeadSize = 256;
+constexpr size_t kMostMasks = 3;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr double kLowestHalf = -65504;
@@ -19,7 +20,7 @@ struct Pattern {
   NodeRef scores;  // the first matmul
   Shape shape;     // of the softmax
   double scale = 1;
-  std::optional<NodeRef> mask;  // a float is added to the scores; a Bool selects between them and `hidden_score`
+  std::vector<NodeRef> masks;  // floats that are added to the scores, or one Bool that selects them or `hidden_score`
   bool true_hides = false;
   double hidden_score = 0;
   bool is_safe = false;  // its softmax gives zeros for a row of -inf, as Attention does
@@ -90,9 +91,10 @@ class Matcher {
                                                                          : std::nullopt;
   }
 
-  bool leads_to_matmul(NodeRef x) const {
+  bool leads_to_matmul(NodeRef x, size_t sums = kMostMasks) const {
     for (x = skip_conversions(x); as_scaled(x);) x = skip_conversions(as_scaled(x)->value);
-    return x.is(Prim::MatMul);
+    if (!x.is(Op::Add) || sums == 0) return x.is(Prim::MatMul);
+    return leads_to_matmul(x.input(0), sums - 1) || leads_to_matmul(x.input(1), sums - 1);
   }
 
   bool step_back(Pattern& pattern) const {
@@ -106,20 +108,20 @@ class Matcher {
       pattern.scores = scaled->value;
       return true;
     }
-    // There is one mask, and nothing scales it.
-    if (pattern.mask || pattern.scale != 1) return false;
+    // Nothing may scale a mask.
+    if (pattern.masks.size() == kMostMasks || pattern.hidden_score != 0 || pattern.scale != 1) return false;
     if (x.is(Op::Add)) {
       const int side = leads_to_matmul(x.input(0)) ? 0 : 1;
       pattern.scores = x.input(side);
-      pattern.mask = x.input(1 - side);
+      pattern.masks.push_back(x.input(1 - side));
       return true;
     }
-    if (!x.is(Op::Select)) return false;
+    if (!x.is(Op::Select) || !pattern.masks.empty()) return false;
     pattern.true_hides = x.input(1).is(Prim::Fill);
     pattern.hidden_score = x.input(pattern.true_hides ? 1 : 2).fill_value().value_or(0);
     pattern.hidden_score = as_double(round_to(x->dtype, pattern.hidden_score));
     pattern.scores = x.input(pattern.true_hides ? 2 : 1);
-    pattern.mask = x.input(0);
+    pattern.masks.push_back(x.input(0));
     return pattern.hidden_score <= kHidingScore;
   }
 
@@ -188,9 +190,11 @@ Value build_attention(Rewriter& rewriter, const Pattern& pattern, NodeRef produc
   const Value k = permute(split(pattern.scores.input(1)), {0, 2, 1, 3});
   const Value v = permute(split(product.input(1)), {0, 3, 1, 2});
   Value mask;
-  if (pattern.mask) {
-    mask = split(*pattern.mask);
-    if (mask.dtype() != DType::Bool && mask.dtype() != q.dtype()) return {};
+  for (const NodeRef term : pattern.masks) {
+    if (term->dtype != DType::Bool && term->dtype != q.dtype()) return {};
+    mask = mask ? split(term) + mask : split(term);
+  }
+  if (mask) {
     if (pattern.true_hides) mask = apply(Op::Not, {mask});
     if (classify_mask(mask) == MaskKind::Unknown) keep_hidden_rows(pattern, q, mask);
   }

@@ -117,6 +117,35 @@ Value simplify_gather(Value x) {
   return indices.empty() ? view(data, node.shape, index) : gather(data, node.shape, index, indices);
 }
 
+// Parts that all follow one formula, as a range does with its predecessor put in front.
+Value simplify_concat(Value x) {
+  const int axis = x.node().as<AxisAttr>().axis;
+  std::vector<std::pair<IndexMap, Expr>> parts;  // where each lies in the result, and its elements
+  std::optional<Expr> formula;
+  Expr start = 0;
+  for (int position = 0; position < std::ssize(x.node().inputs); ++position) {
+    const Value part = operand(x, position);
+    const std::optional<Expr> element = as_expr(part);
+    if (!element) return {};
+    IndexMap in_part = axes_of(x.shape()), in_result = axes_of(part.shape());
+    in_part[axis] = in_part[axis] - start;
+    in_result[axis] = in_result[axis] + start;
+    // What was simplified for a part's own range need not hold outside it, so this is only a guess.
+    if (!formula || part.size(axis) != 1) formula = substitute_axes(*element, in_part);
+    parts.emplace_back(in_result, *element);
+    start = start + part.size(axis);
+  }
+  const auto follows = [&](const auto& part) { return substitute_axes(*formula, part.first) == part.second; };
+  return std::ranges::all_of(parts, follows) ? x.builder->index(x.shape(), *formula) : Value{};
+}
+
+Value simplify_scan(Value x) {
+  const auto [op, axis] = x.node().as<ScanAttr>();
+  const std::optional<Expr> step = as_expr(operand(x, 0));
+  if (op != Op::Add || !step || !step->is_constant()) return {};
+  return x.builder->index(x.shape(), (Expr::axis(axis, x.size(axis)) + 1) * *step);
+}
+
 Value apply_to_exprs(Value x, Op op, const Expr& a, const Expr& b) {
   const auto index = [&](const Expr& element) { return x.builder->index(x.shape(), element); };
   const auto decide = [&](bool always, bool never) {
@@ -186,6 +215,8 @@ Value simplify_once(Value x) {
     case Prim::View: return simplify_view(x);
     case Prim::Cast: return simplify_cast(x);
     case Prim::Gather: return simplify_gather(x);
+    case Prim::Concat: return simplify_concat(x);
+    case Prim::Scan: return simplify_scan(x);
     case Prim::Pointwise: return simplify_pointwise(x);
     default: return {};
   }

@@ -124,6 +124,13 @@ TEST_F(AttentionPasses, RowsThatAreAllHiddenKeepTheirResults) {
   EXPECT_EQ(count(Prim::Attention), results.size());
 }
 
+TEST_F(AttentionPasses, ABiasAndAMaskAreOneMask) {
+  optimise_and_compare({by_hand([&](Value scores) {
+    return padding(dtype_, 0, -kInfinity) + (scores + weight({4, 6, 6}));
+  })});
+  expect_attention(false, true);
+}
+
 TEST_F(AttentionPasses, ASafeSoftmaxGivesZerosForHiddenRows) {
   safe_ = true;
   optimise_and_compare({by_hand([&](Value scores) { return scores + padding(dtype_, 0, -kInfinity); })});

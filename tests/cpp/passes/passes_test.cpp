@@ -47,6 +47,15 @@ TEST_F(Simplify, AGatherThatMayLeaveItsTableKeepsItsCheck) {
   EXPECT_EQ(count(Prim::Gather), 1);
 }
 
+TEST_F(Simplify, JoinsRangesThatContinueEachOtherAndSumsAConstant) {
+  const Expr length = symbol(5, 32);
+  const Value range = builder_.index({length}, Expr::axis(0, length));
+  const auto after = [&](int64_t first) { return concat(std::array{builder_.fill(DType::I64, {1}, first), range}, 0); };
+  optimise_and_compare({after(-1), after(7), scan(Op::Add, fill_like(range, int64_t{3}), 0)});
+  EXPECT_EQ(count(Prim::Concat), 1);
+  EXPECT_EQ(count(Prim::Scan), 0);
+}
+
 using FoldConstants = PassTest;
 
 TEST_F(FoldConstants, FoldsTheSmallValueAndKeepsTheBroadcast) {
@@ -212,6 +221,14 @@ TEST_F(FoldNorms, ATinyScaleStaysOutOfTheWeights) {
   EXPECT_EQ(count(Prim::NormMatMul), 0);
 }
 
+TEST_F(MatMuls, ARaggedDepthIsPaddedWhereThereIsWorkEnough) {
+  dtype_ = DType::F16;
+  optimise_and_compare({linear(input({2, 10}), 64), linear(input({2000, 10}), 64)}, kMatrixUnits);
+  EXPECT_EQ(optimised_[all(Prim::MatMul).at(0).inputs[1]].shape.back() +
+                optimised_[all(Prim::MatMul).at(1).inputs[1]].shape.back(),
+            10 + 16);
+}
+
 struct Stem {
   int64_t channels, kernel, stride, padding, dilation;
   Prim becomes;
@@ -223,7 +240,7 @@ class AlignDepth : public PassTest, public testing::WithParamInterface<Stem> {};
 TEST_P(AlignDepth, GivesADeepAlignedOperationAfterOneCopy) {
   const Stem stem = GetParam();
   dtype_ = DType::F16;
-  const Value x = input({2, stem.channels, 17, symbol(4, 100) + 16});
+  const Value x = input({2, stem.channels, 17, symbol(4, 10000) + 16});
   const Value y = conv2d(x, 8, stem.kernel, stem.stride, stem.padding, stem.dilation);
   optimise_and_compare({permute(relu(y), {0, 2, 3, 1})}, kMatrixUnits);
   ASSERT_EQ(count(stem.becomes), 1);
