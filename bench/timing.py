@@ -22,7 +22,8 @@ def latency(function: Callable[..., Any], buffers: Buffers, device: str, calls: 
     """What a caller waits, on the host's clock. Inputs rotate and recent outputs stay alive, as they do in use."""
     synchronise = synchroniser(device)
     recent: collections.deque[Any] = collections.deque(maxlen=len(buffers))
-    waits, returns = [], []
+    waits: list[float] = []
+    returns: list[float] = []
     warm_up = 0
     warm_at = time.perf_counter() + _WARM_UP_SECONDS
     while len(waits) < warm_up + calls:

@@ -14,11 +14,9 @@ from cupola._specs import Input
 
 
 def trace(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
-    # Tracing runs forward's Python, which may set attributes, so it gets a copy that shares the tensors.
-    copy = _eager.replica(model, lambda tensor: tensor)
-    training = any(module.training for module in copy.modules())
-    program = _export(copy, examples)
-    if training and _code_of(program) != _code_of(_export(_eager.replica(model, lambda t: t).eval(), examples)):
+    program = _export(model, examples)
+    training = any(module.training for module in model.modules())
+    if training and _code_of(program) != _code_of(_export(model, examples, in_eval_mode=True)):
         raise InvalidArgumentError("the model is in training mode, which changes its result: call model.eval() first")
     return program
 
@@ -58,10 +56,20 @@ def _dynamic_shapes(examples: Examples, inputs: _eager.Inputs) -> torch.export.S
     return shapes
 
 
-def _export(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
+def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = False) -> ExportedProgram:
+    # Tracing runs forward's Python, which may set attributes, so it gets a copy that shares the tensors.
+    model = _eager.replica(model, lambda tensor: tensor)
+    if in_eval_mode:
+        model.eval()
+    # Export records only the autocast regions that begin inside forward, so move the caller's there.
+    kind = examples.device.type
+    if torch.is_autocast_enabled(kind):
+        model.forward = torch.autocast(kind, torch.get_autocast_dtype(kind))(model.forward)
+
     args, kwargs = inputs = examples.where(_traced_shape)
     shapes = _dynamic_shapes(examples, inputs)
-    with torch.no_grad(), contextlib.nullcontext() if shapes is None else _guards.exact_guards():
+    guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
+    with torch.no_grad(), torch.autocast(kind, enabled=False), guards:
         try:
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
         except Exception as error:

@@ -79,6 +79,13 @@ class _WithInputs(torch.nn.Module):
         return {"result": self.model(*args, **kwargs), "arguments": _eager.tensors_in((args, kwargs))}
 
 
+class _SecondCall(_WithInputs):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        first_args, first_kwargs = _eager.copy_inputs((args, kwargs))
+        self.model(*first_args, **first_kwargs)
+        return self.model(*args, **kwargs)
+
+
 def _call(function: Callable[..., Any], engine: _native.Engine, inputs: _eager.Inputs, home: torch.device) -> Any:
     """Runs the engine on copies of `inputs` and brings the result home. The engine's state is left as it began."""
     args, kwargs = _eager.copy_inputs(inputs, lambda tensor: tensor.to(engine.device, copy=True))
@@ -132,6 +139,27 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
                 f"the engine differs from PyTorch for inputs of shapes {shapes}: {report.problem}. "
                 f"{_locate(job, inputs, progress)} (check=False skips this check.)"
             )
+        if index == 0:
+            _check_second_call(job, engine, _SecondCall(model), _SecondCall(ours), inputs, first[1])
+
+
+def _check_second_call(
+    job: Job,
+    engine: _native.Engine,
+    model: _SecondCall,
+    ours: _SecondCall,
+    inputs: _eager.Inputs,
+    first: accuracy.Baseline,
+) -> None:
+    """Export sees one call, and so misses any state that is not in a buffer."""
+    if accuracy.compare(_eager.run(model, inputs)[0], first).ok:
+        return
+    report = accuracy.compare(_call(ours, engine, inputs, job.examples.device), _baseline(job, engine, model, inputs))
+    if not report.ok:
+        raise AccuracyError(
+            f"the model's second call differs from its first, and the engine does not follow it: {report.problem}. "
+            "Keep state in a registered buffer: other attributes are fixed when the model is compiled."
+        )
 
 
 def _scaled(inputs: _eager.Inputs, factor: float) -> _eager.Inputs:

@@ -41,6 +41,8 @@ class Progress:
     def run(self, work: Callable[[], Result]) -> Result:
         """Runs native code on another thread, since Python sees signals only between its main thread's steps."""
         with concurrent.futures.ThreadPoolExecutor(1, "cupola-compile") as pool:
+            # The thread is started first: the pool would not wait for one whose start was interrupted.
+            pool.submit(lambda: None).result()
             try:
                 future = pool.submit(work)
                 # On Windows a wait with no timeout cannot be interrupted.

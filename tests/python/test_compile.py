@@ -158,6 +158,28 @@ def test_the_check_leaves_state_as_it_began(device):
     assert model.total.eq(0).all()
 
 
+def test_state_that_an_export_would_lose_is_refused():
+    class Forgetful(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    model = Forgetful()
+    with pytest.raises(cupola.AccuracyError, match="registered buffer"):
+        cupola.compile(model, inputs=[torch.ones(3)])
+    assert model.calls == 0
+
+
+def test_compiling_under_autocast_keeps_it(device):
+    model, x = mlp(device), torch.randn(4, 16, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        fast = cupola.compile(model, inputs=[x])
+        assert_matches(fast, model, x)
+    assert fast(x).dtype == torch.bfloat16
+
+
 def test_the_check_names_the_first_module_that_diverges(monkeypatch):
     on_host = _capture.on_host
     monkeypatch.setattr(_capture, "on_host", lambda weights: on_host(weights | {"0.2.bias": weights["0.2.bias"] + 0.1}))
