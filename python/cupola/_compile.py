@@ -26,7 +26,7 @@ def compile(
     """Compiles `module` for its example inputs, each a tensor or an Input, and checks the engine against PyTorch.
 
     Returns a CompiledModule with the original's signature, on the device that the model is on. The engine has its
-    own copy of the weights. docs/python.md lists the settings.
+    own copy of the weights. docs/settings.md lists the settings.
     """
     if ir == "torch_compile" and not isinstance(module, ExportedProgram):
         _settings.make(settings)
