@@ -16,7 +16,9 @@ INLINE bool is_within(Offset position, Offset size) {
   return sizeof(Offset) == 4 ? u32(position) < u32(size) : u64(position) < u64(size);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) depthwise(const Operands p) {
+// Asking for only one resident block keeps the assembler from saving registers by spreading the loads among the
+// arithmetic, which would then wait for memory many times.
+extern "C" __global__ void __launch_bounds__(kThreads, 1) depthwise(const Operands p) {
   let_next_start();
   constexpr int kGroups = Config::kChannels / kWidth;
   const Offset height = Config::result_height(p), width = Config::result_width(p);
@@ -69,8 +71,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) depthwise(const Operands 
         if (is_in_result(y, x)) loaded[y][x] = Epilogue::load(p, result_row(y, x), channel);
       }
     }
-    // Without this the compiler spreads the loads among the arithmetic, which then waits for memory many times.
-    __syncwarp();
 
     // Row by row through the window, so that few of its elements are held as floats at once.
 #pragma unroll

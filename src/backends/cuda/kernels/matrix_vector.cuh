@@ -12,7 +12,9 @@ constexpr int kUnroll = Config::kUnroll, kSlice = kTeamThreads * kVector, kStep 
 constexpr int kBlockColumns = kTeams * kColumns;
 static_assert(kRows * kBlockColumns <= kTeams * kTeamThreads, "one thread finishes each result");
 
-extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads) matrix_vector(const Operands p) {
+// Asking for only one resident block keeps the assembler from saving registers by spreading the loads among the
+// arithmetic, which would then wait for memory many times.
+extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vector(const Operands p) {
   __shared__ float partial[kTeamWarps][kRows][kBlockColumns];
   let_next_start();
   constexpr u32 kColumnBlocks = (Config::kWeightRows + kBlockColumns - 1) / kBlockColumns;
