@@ -27,7 +27,8 @@ template <int kRows, int kVectors>
 struct Totals {
   Vector at[kRows][kVectors];
 
-  HWY_INLINE void clear() {
+  // An implicit constructor would not be compiled for this instruction set.
+  HWY_INLINE Totals() {
     HWY_UNROLL(8)
     for (int r = 0; r < kRows; ++r) {
       HWY_UNROLL(8)
@@ -52,7 +53,6 @@ template <int kRows, int kVectors>
 struct Dense {
   static void run(const ProductTile& tile) {
     Totals<kRows, kVectors> totals;
-    totals.clear();
     const float* panel = tile.panel;
     const std::byte* upcoming = tile.upcoming;
     const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
@@ -81,7 +81,6 @@ template <int kRows, int kVectors>
 struct Depthwise {
   static void run(const ProductTile& tile) {
     Totals<kRows, kVectors> totals;
-    totals.clear();
     const float* panel = tile.panel;
     const int64_t last = tile.columns - (kVectors - 1) * kLanes;
     for (int64_t tap = 0; tap < tile.taps; ++tap, panel += kVectors * kLanes) {
