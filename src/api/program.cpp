@@ -33,6 +33,7 @@ class TensorImporter {
 
     const std::vector<int64_t> shape(shape_of(given).begin(), shape_of(given).end());
     const Footprint footprint = footprint_of(given, {});
+    sources_[named.name] = {footprint.begin, footprint.end};
     if (footprint.bytes == 0) return Tensor::allocate(*dtype, shape);
     require(given.data != nullptr, "has a null data pointer");
     if (borrowed_ && footprint.dense && footprint.begin % kTensorAlignment == 0) {
@@ -52,8 +53,11 @@ class TensorImporter {
     return copy;
   }
 
+  aten::ByteRange source_of(const std::string& name) const { return sources_.at(name); }
+
  private:
   std::shared_ptr<void> borrowed_;
+  std::map<std::string, aten::ByteRange> sources_;
   std::map<std::tuple<std::byte*, DType, std::vector<int64_t>, std::vector<int64_t>>, Tensor> copies_;
 };
 
@@ -193,7 +197,9 @@ cupola_status cupola_program_create(const cupola_export* source, cupola_program*
       }
     }
     const std::string_view json(required(given.json, "json"), given.json_size);
-    *program = new cupola_program{aten::read_exported_program(json, tensors), borrowed};
+    aten::Program read = aten::read_exported_program(json, tensors);
+    for (aten::Weight& weight : read.weights) weight.source = importer.source_of(weight.name);
+    *program = new cupola_program{std::move(read), borrowed};
   });
 }
 

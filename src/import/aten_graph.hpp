@@ -55,6 +55,7 @@ struct TensorType {
   std::vector<std::optional<int64_t>> shape;  // empty where a size is dynamic
   // Its axes in eager's memory, outermost first, which decides what aliases what. Absent unless it is dense.
   std::optional<std::vector<int>> order;
+  bool on_gpu = false;
 };
 
 struct Body {
@@ -75,12 +76,17 @@ struct Input {
   std::optional<DType> converted_to;  // the type that the body expects, where it is not `dtype`
 };
 
+struct ByteRange {
+  uintptr_t begin = 0, end = 0;
+};
+
 struct Weight {
   enum class Kind : uint8_t { Parameter, Buffer, Constant };
   Kind kind;
   std::string value;  // its name in the body
   std::string name;   // its name in the state_dict
   Tensor tensor;      // tied weights share their bytes
+  ByteRange source;   // where it was read from. Weights whose ranges overlap are views of one storage in eager
 };
 
 // One leaf of the flattened result.

@@ -175,7 +175,7 @@ std::optional<int64_t> hint_of(const json& size) {
 std::optional<TensorType> read_tensor_type(const json& meta) {
   const auto dtype = dtype_of_code(meta.at("dtype").get<int>());
   if (!dtype || meta.at("layout") != kStridedLayout) return std::nullopt;
-  TensorType type{*dtype, {}, dense_order(meta)};
+  TensorType type{*dtype, {}, dense_order(meta), meta.at("device").at("type") == "cuda"};
   for (const json& size : meta.at("sizes"))
     type.shape.push_back(size.contains("as_int") ? hint_of(size) : std::nullopt);
   return type;

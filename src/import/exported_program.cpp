@@ -35,8 +35,8 @@ class ProgramReader {
            major, kSchemaMajor);
     }
     program_.body = read_body(module_.at("graph"));
-    for (const json& meta : module_.at("graph").at("tensor_values")) {
-      if (meta.at("device").at("type") == "cuda") program_.device = "cuda";
+    for (const auto& [name, type] : program_.body.recorded_types) {
+      if (type.on_gpu) program_.device = "cuda";
     }
     const json& call = module_.at("module_call_graph").at(0).at("signature");
     program_.in_spec = call.at("in_spec").get<std::string>();

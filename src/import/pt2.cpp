@@ -24,6 +24,14 @@ struct StridedTensor {
   DType dtype;
   std::vector<int64_t> shape, strides;
   int64_t offset;
+
+  ByteRange bytes_in(const MappedFile& storage) const {
+    if (std::ranges::count(shape, 0) > 0) return {};
+    int64_t end = offset + 1;
+    for (size_t axis = 0; axis < shape.size(); ++axis) end += (shape[axis] - 1) * strides[axis];
+    const auto base = reinterpret_cast<uintptr_t>(storage.data.get());
+    return {base + offset * size_of(dtype), base + end * size_of(dtype)};
+  }
 };
 
 StridedTensor read_geometry(const json& meta, const std::string& name, size_t bytes) {
@@ -61,8 +69,7 @@ Tensor copy_to_dense(const StridedTensor& source, const std::byte* storage) {
   return dense;
 }
 
-Tensor read_tensor(const json& meta, const std::string& name, const MappedFile& storage) {
-  const StridedTensor source = read_geometry(meta, name, storage.size);
+Tensor read_tensor(const json& meta, const StridedTensor& source, const MappedFile& storage) {
   const auto order = read_tensor_type(meta)->order;
   const bool aligned = reinterpret_cast<uintptr_t>(storage.data.get()) % kTensorAlignment == 0;
   if (aligned && order && std::is_sorted(order->begin(), order->end()))
@@ -90,7 +97,9 @@ class Pt2Reader {
     const std::string model = model_name();
     read_tensors("data/weights/", model + "_weights_config.json");
     read_tensors("data/constants/", model + "_constants_config.json");
-    return read_exported_program(text_of(member("models/" + model + ".json")), tensors_);
+    Program program = read_exported_program(text_of(member("models/" + model + ".json")), tensors_);
+    for (Weight& weight : program.weights) weight.source = sources_[weight.name];
+    return program;
   }
 
  private:
@@ -122,13 +131,16 @@ class Pt2Reader {
       const std::string path = folder + entry.at("path_name").get<std::string>();
       const json& meta = entry.at("tensor_meta");
       const auto [view, is_new] = views.try_emplace(path + meta.dump());
-      if (is_new) view->second = read_tensor(meta, name, member(path));
+      const StridedTensor source = read_geometry(meta, name, member(path).size);
+      if (is_new) view->second = read_tensor(meta, source, member(path));
+      sources_[name] = source.bytes_in(member(path));
       tensors_[name] = view->second;
     }
   }
 
   std::map<std::string, MappedFile> members_;
   std::map<std::string, Tensor> tensors_;
+  std::map<std::string, ByteRange> sources_;
 };
 
 }  // namespace

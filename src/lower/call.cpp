@@ -4,8 +4,13 @@
 
 namespace cupola::lowering {
 
-Call::Call(Builder& builder, Name op, std::vector<Argument> arguments, std::function<Value()> next_random_key)
-    : builder_(builder), op_(op), arguments_(std::move(arguments)), next_random_key_(std::move(next_random_key)) {}
+Call::Call(Builder& builder, Name op, bool in_place, std::vector<Argument> arguments,
+           std::function<Value()> next_random_key)
+    : builder_(builder),
+      op_(op),
+      in_place_(in_place),
+      arguments_(std::move(arguments)),
+      next_random_key_(std::move(next_random_key)) {}
 
 Call::~Call() = default;
 

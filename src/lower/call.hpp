@@ -26,13 +26,15 @@ class Call {
     Item item;
   };
 
-  Call(Builder& builder, Name op, std::vector<Argument> arguments, std::function<Value()> next_random_key);
+  Call(Builder& builder, Name op, bool in_place, std::vector<Argument> arguments,
+       std::function<Value()> next_random_key);
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
   Builder& builder() const { return builder_; }
   Name op() const { return op_; }  // "add" for aten::add_
+  bool in_place() const { return in_place_; }
   // A 0-d I64 tensor that differs for every use, and on every call of the engine.
   Value random_key() const { return next_random_key_(); }
 
@@ -74,6 +76,7 @@ class Call {
 
   Builder& builder_;
   Name op_;
+  bool in_place_;
   std::vector<Argument> arguments_;
   std::function<Value()> next_random_key_;
 };

@@ -61,6 +61,18 @@ std::vector<int> order_of_result(Call& call, bool keeps_layout) {
   return keeps_layout && first ? (*first)->dense_order().value_or(std::vector<int>{}) : std::vector<int>{};
 }
 
+// An engine has one device, but what eager moves to another is a copy, which later writes do not reach.
+bool changes_device(const aten::Node& node, const aten::Body& body) {
+  const auto type_of = [&](const aten::Argument& argument) {
+    const auto* ref = std::get_if<aten::Ref>(&argument.value);
+    return ref ? body.recorded_types.find(ref->name) : body.recorded_types.end();
+  };
+  if (node.arguments.empty() || node.results.empty()) return false;
+  const auto from = type_of(node.arguments[0].argument), to = type_of(node.results[0]);
+  return from != body.recorded_types.end() && to != body.recorded_types.end() &&
+         from->second.on_gpu != to->second.on_gpu;
+}
+
 Item copied(const Item& views) {
   const auto* list = views.get<Item::List>();
   if (!list) return views.read();
@@ -177,10 +189,12 @@ void Interpreter::run(Scope& scope) {
 void Interpreter::run_operator(const aten::Node& node, Scope& scope) {
   const Match match = find_operator(node.op);
   if (uses_lost_value(node, scope)) return lose_results(node, scope);
-  Call call(builder_, match.name, match_arguments(node, *match.op, scope), [this] { return next_random_key(); });
+  Call call(builder_, match.name, match.in_place, match_arguments(node, *match.op, scope),
+            [this] { return next_random_key(); });
   const TensorRef target = call.has("out") ? call.alias("out") : match.in_place ? call.alias() : nullptr;
   if (autocast_ && !target) apply_autocast(call, *autocast_, device_);
-  const Item result = match.copies ? copied(match.op->lower(call)) : match.op->lower(call);
+  Item result = match.op->lower(call);
+  if (match.copies || changes_device(node, scope.body)) result = copied(result);
   if (target) write_result(target, result, call.has("out") || match.name.starts_with("resize"));
   bind_results(node, target ? Item(target) : result, order_of_result(call, match.keeps_layout), scope);
 }

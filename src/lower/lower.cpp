@@ -73,6 +73,7 @@ class ProgramLowering {
     Alias whole;
     NodeId initial;
     int input;  // -1 for a weight
+    const aten::Weight* weight = nullptr;
   };
 
   void declare(const aten::Input& input) {
@@ -93,7 +94,7 @@ class ProgramLowering {
     if (is_new) {
       // A literal in forward has no name in the state_dict.
       const Value value = builder_.constant(tensor, weight.kind == aten::Weight::Kind::Constant ? "" : weight.name);
-      origins_.push_back({{value, scope_.order_of(weight.value)}, value.id, -1});
+      origins_.push_back({{value, scope_.order_of(weight.value)}, value.id, -1, &weight});
     }
     scope_.items[weight.value] = origins_[place->second].whole;
   }
@@ -117,6 +118,13 @@ class ProgramLowering {
     if (origin.input >= 0) {
       graph_.updates.push_back({origin.input, cast(last, graph_[graph_.inputs[origin.input].node].dtype).id});
       return;
+    }
+    for (const Origin& other : origins_) {
+      if (!other.weight || &other == &origin) continue;
+      const aten::ByteRange a = origin.weight->source, b = other.weight->source;
+      if (std::max(a.begin, b.begin) >= std::min(a.end, b.end)) continue;
+      fail(ErrorKind::Unsupported, "the model writes to '{}', which is a different view of the memory of '{}'",
+           origin.weight->name, other.weight->name);
     }
     Node& node = graph_.nodes[origin.initial];
     const auto [tensor, name] = std::get<ConstantAttr>(std::exchange(node.attr, {}));

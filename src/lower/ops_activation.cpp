@@ -23,7 +23,6 @@ Value elu(Value x, double alpha, double scale, double input_scale) {
 }
 
 Value hard_sigmoid(Value x) { return clip(x + 3, 0, 6) * (1.0 / 6); }
-Value log_sigmoid(Value x) { return minimum(x, 0) - unary(Op::Log1p, exponential(-magnitude(x))); }
 
 Value hardtanh(Call& c) {
   const Value x = c.self();

@@ -274,8 +274,10 @@ constexpr Operator kOperators[] = {
      [](Call&, Value x) { return 0.5 * unary(Op::Erfc, x * -(std::numbers::sqrt2 / 2)); }},
     {"special_entr", "self", Form::Float, [](Call&, Value x) { return where(less(x, 0), -kInfinity, -x_log_y(x, x)); }},
     {"logit special_logit", "self,eps", Form::Float, logit},
-    {"fake_quantize_per_tensor_affine", "self,scale,zero_point,quant_min,quant_max", Form::Float, fake_quantize},
-    {"fake_quantize_per_channel_affine", "self,scale,zero_point,axis,quant_min,quant_max", Form::Float, fake_quantize},
+    {"fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask",
+     "self,scale,zero_point,quant_min,quant_max", Form::Float, fake_quantize},
+    {"fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask",
+     "self,scale,zero_point,axis,quant_min,quant_max", Form::Float, fake_quantize},
 };
 
 }  // namespace

@@ -41,13 +41,14 @@ Value scaled_dot_product_attention(Call& c) {
   q = flat(q, {heads, queries, width});
   k = flat(k, {key_heads, keys, width});
   v = flat(v, {key_heads, keys, v.size(-1)});
-  if (mask) mask = flat(mask.dtype() == DType::Bool ? mask : cast(mask, q.dtype()), {heads, queries, keys});
+  if (mask) mask = flat(mask, {heads, queries, keys});
 
   const DType wide = compute_type(q.dtype());
   const Value scale = c.has("scale") ? c.operand("scale", wide) : unary(Op::Rsqrt, size_value(builder, width, wide));
   const bool is_known = c.has("scale") ? scale.node().prim == Prim::Fill : width.is_constant();
+  const bool mask_fits = !mask || mask.dtype() == DType::Bool || mask.dtype() == q.dtype();
   Value result;
-  if (wide == DType::F32 && is_known && width != 0 && keys != 0) {
+  if (wide == DType::F32 && is_known && mask_fits && width != 0 && keys != 0) {
     const AttentionAttr attr{c.has("scale") ? c.real("scale") : 1 / std::sqrt(width.constant()), c.flag("is_causal")};
     result = transpose(attention(transpose(q, 1, 2), transpose(k, 1, 2), transpose(v, 1, 2), mask, attr), 1, 2);
   } else {

@@ -207,6 +207,19 @@ Value embedding_bag(Call& c) {
   return cast(slice(result, 0, 0, bags), c.tensor("weight").dtype());
 }
 
+// Where the mask is false an index may be out of range.
+Value masked_index(Call& c) {
+  const Value x = c.self();
+  std::vector<Value> indices = c.tensors("indices");
+  for (int axis = 0; axis < std::ssize(indices); ++axis) {
+    if (!indices[axis]) continue;
+    const Value last = size_value(c.builder(), x.size(axis) - 1, DType::I64);
+    indices[axis] = clip(wrap_index(indices[axis], x.size(axis)), 0, last);
+  }
+  const auto [mask, values] = broadcast(c.tensor("mask"), advanced_index(x, indices).read(x));
+  return where(mask, values, c.element("fill", x.dtype()));
+}
+
 Value select_by_vector(Call& c) {
   const Value x = at_least_1d(c.self());
   const Value result = index_select(x, c.axis(x.rank()), flattened(c.tensor("index")));
@@ -217,6 +230,7 @@ constexpr Operator kOperators[] = {
     {"index _unsafe_index", "self,indices",
      [](Call& c) { return advanced_index(c.self(), c.tensors("indices")).read(c.self()); }},
     {"index_put _unsafe_index_put _index_put_impl", "self,indices,values,accumulate,unsafe", index_put},
+    {"_unsafe_masked_index", "self,mask,indices,fill", masked_index},
     {"index_select", "self,dim,index", select_by_vector},
     {"embedding", "weight,indices,padding_idx,scale_grad_by_freq,sparse",
      [](Call& c) { return index_select(c.tensor("weight"), 0, c.tensor("indices")); }},

@@ -76,6 +76,16 @@ Value negative_log_likelihood(Call& c, Value log_probabilities) {
   return reduced(c, where(counts, -picked * weights, 0.0), where(counts, weights, 0.0));
 }
 
+Value binary_cross_entropy(Call& c, Value x) {
+  const Value target = conform(c.operand("target", x.dtype()), x.shape());
+  const bool logits = c.op().ends_with("logits");
+  Value if_true = logits ? log_sigmoid(x) : maximum(logarithm(x), -100);
+  const Value if_false = logits ? log_sigmoid(-x) : maximum(unary(Op::Log1p, -x), -100);
+  if (c.has("pos_weight")) if_true = if_true * expand(c.operand("pos_weight", x.dtype()), x.shape());
+  const Value losses = (target - 1) * if_false - target * if_true;
+  return reduced(c, c.has("weight") ? losses * expand(c.operand("weight", x.dtype()), x.shape()) : losses);
+}
+
 constexpr Operator kOperators[] = {
     {"cdist _cdist_forward", "self|x1,other|x2,p,compute_mode", Form::Float,
      [](Call& c, Value x) { return all_distances(x, c.operand("other", x.dtype()), c.real("p", 2)); }},
@@ -89,6 +99,8 @@ constexpr Operator kOperators[] = {
     {"l1_loss", "self,other|target,reduction", Form::Float,
      [](Call& c, Value x) { return reduced(c, magnitude(difference(c, x))); }},
     {"huber_loss smooth_l1_loss", "self,other|target,reduction,delta|beta", Form::Float, huber},
+    {"binary_cross_entropy", "self,target,weight,reduction", Form::Float, binary_cross_entropy},
+    {"binary_cross_entropy_with_logits", "self,target,weight,pos_weight,reduction", Form::Float, binary_cross_entropy},
     {"nll_loss nll_loss2d nll_loss_nd", "self,target,weight,reduction,ignore_index", Form::Float,
      negative_log_likelihood},
     {"cross_entropy_loss", "self,target,weight,reduction,ignore_index,label_smoothing", Form::Float,

@@ -56,8 +56,29 @@ Value draw_integers(Call& c) {
 }
 
 Value bernoulli(Call& c) {
-  const Value chance = c.operand(c.has("p") ? "p" : "self", DType::F32);
+  const Value chance = c.in_place() && !c.has("p") ? c.builder().fill(DType::F32, {}, 0.5)
+                                                   : c.operand(c.has("p") ? "p" : "self", DType::F32);
   return cast(less(uniform(c, c.alias()->shape(), DType::F32), expand(chance, c.alias()->shape())), c.alias()->dtype());
+}
+
+// Finite and above zero.
+Value exponential_noise(Call& c, const Shape& shape) {
+  return -logarithm(maximum(uniform(c, shape, DType::F32), 0x1p-25));
+}
+
+// The classes whose exponential clocks, running at their probabilities, ring first.
+Value multinomial(Call& c) {
+  const Expr samples = c.shape("num_samples").at(0);
+  Value rates = widen(c.self());
+  const int axis = rates.rank() - 1;
+  const bool independent = c.flag("replacement") || samples == 1;
+  if (independent) {
+    rates = expand(unsqueeze(rates, axis), joined(sizes_between(rates, 0, axis), {samples, rates.size(-1)}));
+  }
+  const Value order = argsort(rates / cast(exponential_noise(c, rates.shape()), rates.dtype()), rates.rank() - 1, true);
+  if (independent) return remove_axes(order, {axis + 1});
+  require_at_most(c.builder(), samples, rates.size(axis));
+  return slice(order, axis, 0, samples);
 }
 
 // Dropout changes nothing in evaluation.
@@ -78,6 +99,9 @@ constexpr Operator kOperators[] = {
     {"randint_like", "self,low,high,dtype", draw_integers},
     {"randperm", "n,dtype",
      [](Call& c) { return cast(argsort(random_bits(c, c.shape("n")), 0, false), c.dtype(DType::I64)); }},
+    {"exponential", "self,lambd",
+     [](Call& c) { return cast(exponential_noise(c, c.alias()->shape()) / c.real("lambd", 1), c.alias()->dtype()); }},
+    {"multinomial", "self,num_samples,replacement", multinomial},
     {"bernoulli", "self,p", bernoulli},
     {"dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout", "self|input,p,train", dropout},
 };

@@ -175,6 +175,18 @@ Value diag(Call& c) {
   return x.rank() == 1 ? embed_diagonal(x, offset, 0, 1) : diagonal_of(x, offset);
 }
 
+Value block_diagonal(Call& c) {
+  std::vector<Value> blocks = promoted_parts(c);
+  Expr width = 0, start = 0;
+  for (Value& block : blocks) width = width + (block = at_least(block, 2)).size(1);
+  for (Value& block : blocks) {
+    const Expr end = start + block.size(1);
+    block = pad_axis(block, 1, start, width - end, int64_t{0});
+    start = end;
+  }
+  return concat(blocks, 0);
+}
+
 Value difference(Call& c) {
   std::vector<Value> parts;
   DType dtype = DType::Bool;
@@ -220,6 +232,7 @@ constexpr Operator kOperators[] = {
      [](Call& c) {
        return embed_diagonal(c.self(), c.size("offset", 0), c.integer("dim1", -2), c.integer("dim2", -1));
      }},
+    {"block_diag", "tensors", block_diagonal},
     {"diff", "self,n,dim,prepend,append", difference},
 };
 

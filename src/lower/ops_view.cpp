@@ -265,12 +265,13 @@ Value with_rank(Call&, const std::vector<Value>& all, int which) {
 }
 
 constexpr Operator kOperators[] = {
-    {"alias detach lift_fresh positive real conj _conj resolve_conj resolve_neg", "self", Form::View,
+    {"alias detach lift_fresh positive real conj conj_physical _conj resolve_conj resolve_neg", "self", Form::View,
      [](Call&, Value x) { return x; }},
     {"view _unsafe_view", "self,shape|size|dtype", Form::View,
      [](Call& c, Value x) { return reshape(x, requested_shape(c)); }},
     {"view_as", "self,other", Form::View, [](Call& c, Value x) { return reshape(x, requested_shape(c)); }},
-    {"reshape _reshape", "self,shape|size", [](Call& c) { return view_or_copy(c, requested_shape(c)); }},
+    {"_reshape_copy", "self,shape|size", [](Call& c) { return reshape(c.self(), requested_shape(c)); }},
+    {"reshape", "self,shape", [](Call& c) { return view_or_copy(c, requested_shape(c)); }},
     {"reshape_as", "self,other", [](Call& c) { return view_or_copy(c, requested_shape(c)); }},
     {"flatten ravel", "self,start_dim,end_dim", flatten},
     {"unflatten", "self,dim,sizes", Form::View, unflatten_axis},

@@ -47,6 +47,7 @@ inline Value magnitude(Value x) { return unary(Op::Abs, x); }
 inline Value exponential(Value x) { return unary(Op::Exp, x); }
 inline Value logarithm(Value x) { return unary(Op::Log, x); }
 inline Value sigmoid(Value x) { return unary(Op::Sigmoid, x); }
+inline Value log_sigmoid(Value x) { return minimum(x, 0) - unary(Op::Log1p, exponential(-magnitude(x))); }
 Value power(Value x, double exponent);
 // Python's // and %.
 Value floor_divide(Value a, Value b);

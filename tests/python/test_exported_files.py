@@ -1,0 +1,117 @@
+"""What the reader of .pt2 files must cope with."""
+
+import json
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+
+import cupola
+from binaries import BUILD, execute
+from cupola.accuracy import assert_matches
+
+COMMAND = BUILD / "bin" / "cupola"
+
+
+class SharedStorage(nn.Module):
+    """Tied, transposed, offset, stepped, expanded and empty views of one storage."""
+
+    def __init__(self):
+        super().__init__()
+        self.whole = self.tied = nn.Parameter(torch.randn(4, 4))
+        data = self.whole.detach()
+        views = {
+            "turned": data.mT,
+            "row": data[2],
+            "column": data[:, 1],
+            "wide": data[:1].expand(4, 4),
+            "none": data[:0],
+        }
+        for name, view in views.items():
+            self.register_buffer(name, view, persistent=name != "row")
+
+    def forward(self, x):
+        return torch.cat([x @ self.whole @ self.tied @ self.turned @ self.wide + self.row * self.column, self.none])
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model, path = SharedStorage().eval(), tmp_path_factory.mktemp("files") / "model.pt2"
+    torch.export.save(torch.export.export(model, (torch.randn(3, 4),)), path)
+    return model, path
+
+
+def rewritten(path, target, change=lambda name, data: data, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as source, zipfile.ZipFile(target, "w", compression) as result:
+        for name in source.namelist():
+            with result.open(name, "w", force_zip64=True) as member:
+                member.write(change(name, source.read(name)))
+    return target
+
+
+def compile_file(path, status=0):
+    return execute(COMMAND, "compile", path, path.with_suffix(".cupola"), "--backend", "cpu", status=status).stderr
+
+
+@pytest.mark.parametrize("compression", [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_weights_that_share_a_storage(saved, compression, tmp_path):
+    model, path = saved
+    if compression is not None:
+        path = rewritten(path, tmp_path / "other.pt2", compression=compression)
+    compile_file(path)
+    assert_matches(cupola.load(path.with_suffix(".cupola"), "cpu"), model, torch.randn(3, 4))
+
+
+def test_a_damaged_weight_is_noticed(saved, tmp_path):
+    model, path = saved
+    weight = model.whole.detach().numpy().tobytes()
+    (tmp_path / "bad.pt2").write_bytes(path.read_bytes().replace(weight, weight[::-1]))
+    assert "damaged in 'model/data/" in compile_file(tmp_path / "bad.pt2", status=1)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("use_pickle", True, "never unpickles"),
+        ("path_name", "elsewhere", "lacks 'data/weights/elsewhere'"),
+        ("storage_offset", {"as_int": 1}, "does not fit"),
+        ("strides", [{"as_int": 2**62}, {"as_int": 1}], "does not fit"),
+        ("sizes", [{"as_int": -4}, {"as_int": 4}], "does not fit"),
+        ("dtype", 10, "complex"),
+        ("strides", None, "malformed"),
+    ],
+)
+def test_a_wrong_index_of_weights_is_explained(saved, tmp_path, field, value, message):
+    def change(name, data):
+        if not name.endswith("weights_config.json"):
+            return data
+        index = json.loads(data)
+        entry = index["config"]["whole"]
+        (entry if field in entry else entry["tensor_meta"])[field] = value
+        return json.dumps(index).encode()
+
+    assert message in compile_file(rewritten(saved[1], tmp_path / "bad.pt2", change), status=1)
+
+
+def test_conditions_on_nested_inputs_are_enforced():
+    class Nested(nn.Module):
+        def forward(self, first, *rest, extra):
+            tensors = first["a"][1], rest[0], extra
+            return [x + 1 if x.shape[0] % 3 == 0 else x - 1 for x in tensors]
+
+    def inputs(a, b, c):
+        return ({"a": [torch.ones(1), torch.ones(a)]}, torch.ones(b)), {"extra": torch.ones(c)}
+
+    args, kwargs = inputs(6, 9, 12)
+    shapes = torch.export.ShapesCollection()
+    for tensor in (args[0]["a"][1], args[1], kwargs["extra"]):
+        shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Nested(), args, kwargs, dynamic_shapes=shapes)
+    fast = cupola.compile(program, arg_inputs=args, kwarg_inputs=kwargs)
+    args, kwargs = inputs(3, 3, 9)
+    assert_matches(fast, Nested(), *args, **kwargs)
+    for sizes in ((4, 3, 3), (3, 4, 3), (3, 3, 4)):
+        args, kwargs = inputs(*sizes)
+        with pytest.raises(cupola.InvalidArgumentError, match="% 3"):
+            fast(*args, **kwargs)

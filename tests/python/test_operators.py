@@ -1,0 +1,69 @@
+"""Each family of operators against eager. A family's cases share one engine, which keeps the suite quick."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cupola
+from cupola import accuracy
+from operator_cases import BATCHED, FAMILIES, make_inputs
+
+
+def evaluate(case, tensors):
+    with torch.device(tensors["x"].device):
+        result = eval(case, {"torch": torch, "F": F}, tensors)
+    return list(result) if isinstance(result, tuple) else result
+
+
+class Cases(torch.nn.Module):
+    def __init__(self, cases):
+        super().__init__()
+        self.cases = cases
+
+    def forward(self, tensors):
+        return [evaluate(case, tensors) for case in self.cases]
+
+
+def assert_all_match(fast, cases, tensors):
+    problems = []
+    for case, result in zip(cases, fast(tensors), strict=True):
+        # Only the tensors that it uses, since the least precise of them sets the bound.
+        used = {name: tensors[name] for name in ("x", *compile(case, "", "eval").co_names) if name in tensors}
+        report = accuracy.compare(result, accuracy.baseline(evaluate, (case, used)))
+        if not report.ok:
+            problems.append(f"{case}: {report.problem}")
+    assert not problems, "\n".join(problems)
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_as_exported(device, family, dtype):
+    tensors = make_inputs(dtype, device)
+    fast = cupola.compile(Cases(FAMILIES[family]).eval(), inputs=[tensors], check=False)
+    assert_all_match(fast, FAMILIES[family], tensors)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_as_core_aten(device, family):
+    tensors = make_inputs(torch.float32, device)
+    program = torch.export.export(Cases(FAMILIES[family]), (tensors,)).run_decompositions()
+    assert_all_match(cupola.compile(program, inputs=[tensors], check=False), FAMILIES[family], tensors)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "static"])
+def test_with_a_dynamic_size(device, family):
+    tensors = make_inputs(torch.float32, device, batch=5)
+    batch = torch.export.Dim("batch", min=3, max=9)
+    shapes = {name: {0: batch} if name in BATCHED else None for name in tensors}
+    program = torch.export.export(
+        Cases(FAMILIES[family]), (tensors,), dynamic_shapes=[shapes], prefer_deferred_runtime_asserts_over_guards=True
+    )
+    fast = cupola.compile(program, inputs=[tensors], check=False)
+    for size in (3, 8):
+        assert_all_match(fast, FAMILIES[family], make_inputs(torch.float32, device, size))

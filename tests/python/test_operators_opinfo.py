@@ -1,0 +1,79 @@
+"""PyTorch's own samples of each operator: every one is either answered as eager does, or refused by name.
+
+A seeded share of the entries runs by default. CUPOLA_ALL_SAMPLES=1 runs all samples of all entries.
+"""
+
+import os
+import random
+import re
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import cupola
+from cupola import accuracy
+
+pytestmark = pytest.mark.slow
+
+EVERYTHING = os.environ.get("CUPOLA_ALL_SAMPLES") == "1"
+# Their values are random or unspecified, so there is nothing to compare.
+UNREPEATABLE = re.compile(r"rand|empty|resize|jiterator|^(normal|uniform|bernoulli|exponential|multinomial)")
+
+
+class Samples(torch.nn.Module):
+    """Applies a function to each sample. The samples' tensors are the inputs."""
+
+    def __init__(self, function, samples):
+        super().__init__()
+        self.function = function
+        self.leaves, self.structure = pytree.tree_flatten(samples, is_leaf=lambda x: isinstance(x, torch.Size))
+        self.leaves = [NotImplemented if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        leaves = [next(given) if leaf is NotImplemented else leaf for leaf in self.leaves]
+        return [apply(self.function, *sample) for sample in self.structure.unflatten(leaves)]
+
+
+def apply(function, args, kwargs):
+    return pytree.tree_leaves(function(*args, **kwargs))
+
+
+def problems_of(entry, samples, device):
+    """None where the entry cannot be exported or is refused."""
+    tensors = [leaf.detach().clone() for leaf in pytree.tree_leaves(samples) if isinstance(leaf, torch.Tensor)]
+    try:
+        program = torch.export.export(Samples(entry.op, samples), tuple(tensors))
+    except Exception:
+        return None
+    try:
+        fast = cupola.compile(program, inputs=tensors or None, device=device, check=False, disable_tf32=True)
+    except cupola.UnsupportedError:
+        return None
+    pairs = zip(fast(*tensors), samples, strict=True)
+    results = [(result, accuracy.baseline(apply, (entry.op, *sample))) for result, sample in pairs]
+    # Eager's rounding error on a few halves may be small by luck, so those are judged together.
+    pools = [results] if any(t.dtype == torch.float16 for t in tensors) else [[result] for result in results]
+    reports = [accuracy.judge(pool) for pool in pools]
+    return [f"{entry.full_name}, sample {i}: {report.problem}" for i, report in enumerate(reports) if not report.ok]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool], ids=str)
+def test_samples_match_or_are_refused(device, dtype):
+    pytest.importorskip("expecttest")
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    chance = random.Random(str(dtype))
+    entries = [e for e in op_db if dtype in e.supported_dtypes(device) and not UNREPEATABLE.search(e.full_name)]
+    entries = entries if EVERYTHING else chance.sample(entries, 40)
+    matched, problems = 0, []
+    for entry in entries:
+        samples = [((s.input, *s.args), s.kwargs) for s in entry.sample_inputs(device, dtype)]
+        samples = samples if EVERYTHING else chance.sample(samples, min(len(samples), 6))
+        found = problems_of(entry, samples, device) if samples else None
+        matched += found == []
+        problems += (found or [])[:2]
+    print(f"{matched} of {len(entries)} entries match on every sample")
+    assert not problems, "\n".join(problems)
+    assert matched >= len(entries) / 2
