@@ -45,8 +45,15 @@ struct Node {
   std::string op;        // "aten::add_", "operator::floordiv", "higher_order::cond", "torchvision::nms"
   std::string overload;  // "Tensor"; empty for the default one
   std::vector<NamedArgument> arguments;
-  std::vector<Argument> results;  // each a Ref, a List of them, or None where it is unused
-  std::string module;             // such as "layer1.0.conv2"; empty for the root
+  std::vector<Argument> results;          // each a Ref, a List of them, or None where it is unused
+  std::string module;                     // such as "layer1.0.conv2"; empty for the root
+  std::vector<std::string> module_types;  // the classes of that module and of those around it, with their packages
+};
+
+// A dynamic size as the front end traced it. Equal formulas are equal sizes.
+struct TracedSize {
+  std::string formula;          // in sympy's notation
+  std::optional<int64_t> hint;  // absent where it depends on the contents of a tensor
 };
 
 // What a front end saw of a tensor. The lowering infers types and shapes itself, and only checks them against this.
@@ -56,6 +63,7 @@ struct TensorType {
   // Its axes in eager's memory, outermost first, which decides what aliases what. Absent unless it is dense.
   std::optional<std::vector<int>> order;
   bool on_gpu = false;
+  std::map<size_t, TracedSize> traced;  // by axis, for the dynamic sizes
 };
 
 struct Body {

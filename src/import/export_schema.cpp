@@ -94,6 +94,17 @@ std::string innermost_module(const json& metadata) {
   return first == last ? "" : frame.substr(first + 1, last - first - 1);
 }
 
+std::vector<std::string> module_types(const json& metadata) {
+  const std::string stack = metadata.value("nn_module_stack", "");
+  std::vector<std::string> types;
+  for (size_t end = 0; end < stack.size();) {
+    end = std::min(stack.find(';', end + 1), stack.size());
+    const size_t begin = stack.rfind(',', end) + 1;
+    types.push_back(stack.substr(begin, end - begin));
+  }
+  return types;
+}
+
 Body read_nested_body(const json& graph, int depth) {
   Body body;
   for (const json& entry : graph.at("nodes")) {
@@ -102,6 +113,7 @@ Body read_nested_body(const json& graph, int depth) {
     const bool named = entry.contains("name") && entry["name"].is_string();
     node.name = named ? entry["name"].get<std::string>() : fmt::format("node_{}", body.nodes.size());
     node.module = innermost_module(entry.at("metadata"));
+    node.module_types = module_types(entry.at("metadata"));
     for (const json& input : entry.at("inputs")) {
       node.arguments.push_back({input.at("name").get<std::string>(), read_union(input.at("arg"), depth)});
     }
@@ -176,8 +188,10 @@ std::optional<TensorType> read_tensor_type(const json& meta) {
   const auto dtype = dtype_of_code(meta.at("dtype").get<int>());
   if (!dtype || meta.at("layout") != kStridedLayout) return std::nullopt;
   TensorType type{*dtype, {}, dense_order(meta), meta.at("device").at("type") == "cuda"};
-  for (const json& size : meta.at("sizes"))
+  for (const json& size : meta.at("sizes")) {
+    if (size.contains("as_expr")) type.traced[type.shape.size()] = {size["as_expr"].at("expr_str"), hint_of(size)};
     type.shape.push_back(size.contains("as_int") ? hint_of(size) : std::nullopt);
+  }
   return type;
 }
 
