@@ -1,4 +1,4 @@
-// Groups with a core, rewritten as plainer ones.
+// MatMul and Conv groups, rewritten as plain loop nests.
 #include "fuse/program.hpp"
 
 namespace cupola {
@@ -53,39 +53,6 @@ Group as_loops(const Group& group) {
                                      : conv_term(writer, group, std::get<ConvCore>(group.core), axes);
   append_epilogue(result, group, element_count(depth) == 1 ? term : writer.reduce(Op::Add, term));
   return result;
-}
-
-Program norm_program(const Operand& x, DType dtype, const NormAttr& norm, int rows_slot, int moments_slot) {
-  Program program{{x.shape[1], x.shape[2]}, 1, {}};
-  const std::vector<Expr> axes = axes_of(program.loops);
-  ProgramWriter writer(program);
-  const int count = writer.constant(DType::F32, x.shape[2].constant());
-  const auto mean_of = [&](int value) { return writer.apply(Op::Div, writer.reduce(Op::Add, value), count); };
-  const int value = writer.load(x.slot, dtype, x.offset + dot(axes, std::span(x.strides).subspan(1)));
-  const int mean = norm.centred ? mean_of(value) : writer.constant(DType::F32, 0.0);
-  const int centred = norm.centred ? writer.apply(Op::Sub, value, mean) : value;
-  const int variance = mean_of(writer.apply(Op::Mul, centred, centred));
-  const int factor =
-      writer.apply(Op::Rsqrt, writer.apply(Op::Add, variance, writer.constant(DType::F32, norm.epsilon)));
-  if (rows_slot >= 0) writer.store(rows_slot, axes[0] * x.shape[2] + axes[1], writer.apply(Op::Mul, centred, factor));
-  if (moments_slot >= 0) {
-    writer.store(moments_slot, axes[0] * 2, mean);
-    writer.store(moments_slot, axes[0] * 2 + 1, factor);
-  }
-  normalise_loops(program);
-  return program;
-}
-
-std::pair<Group, Group> split_norm(const Group& group) {
-  const auto& [product, norm, moments] = std::get<NormMatMulCore>(group.core);
-  const DType dtype = group.slots[product.a.slot].dtype;
-  const auto rows_slot = static_cast<int>(group.slots.size());
-  Group first{{}, norm_program(product.a, dtype, norm, rows_slot, moments ? moments->slot : -1), group.slots};
-  Group second{MatMulCore{Operand::whole(rows_slot, product.a.shape), product.b}, group.program, group.slots};
-  first.slots.push_back({.dtype = dtype, .count = element_count(product.a.shape), .written = true});
-  second.slots.push_back({.dtype = dtype, .count = element_count(product.a.shape)});
-  if (moments) second.slots[moments->slot].written = false;
-  return {std::move(first), std::move(second)};
 }
 
 Group epilogue_of(const Group& group, DType dtype) {

@@ -228,15 +228,16 @@ class Drafter {
     return product(node, MatMulCore{a, b, options_.tf32_matmul && node.dtype == DType::F32});
   }
 
-  void finish_norm(const Node& node, const Operand& x, int rows_buffer, int moments_buffer) {
-    Draft step{{}, norm_program(x, graph_[node.inputs[0]].dtype, node.as<NormAttr>(), rows_buffer, moments_buffer)};
+  void finish_norm(const Node& node, const NormMatMulCore& core, int rows_buffer) {
+    Draft step{{}, norm_program(core, graph_[node.inputs[0]].dtype, rows_buffer)};
     add_module(step, node.module);
     finish(std::move(step));
   }
 
   Location moments(const Node& node) {
     Location location = locate(node, {});
-    finish_norm(node, operand(node.inputs[0], has_contiguous_rows), -1, location.buffer);
+    const Operand x = operand(node.inputs[0], has_contiguous_rows);
+    finish_norm(node, {{x}, node.as<NormAttr>(), Operand::whole(location.buffer, node.shape)}, -1);
     moments_.insert_or_assign(node.inputs[0], PendingMoments{&node, drafts_.steps.size() - 1, location.buffer});
     return location;
   }
@@ -257,10 +258,10 @@ class Drafter {
   Location norm_matmul(const Node& node) {
     const Operand a = operand(node.inputs[0], has_contiguous_rows);
     const Operand b = operand(node.inputs[1], [&](const Operand& found) { return fills_its_slot(found); });
-    const std::optional<Operand> moments = take_over_moments(node);
-    if (options_.norm_cores) return product(node, NormMatMulCore{{a, b}, node.as<NormAttr>(), moments});
+    const NormMatMulCore core{{a, b}, node.as<NormAttr>(), take_over_moments(node)};
+    if (options_.norm_cores) return product(node, core);
     const int rows = locate(graph_[node.inputs[0]], {}).buffer;
-    finish_norm(node, a, rows, moments ? moments->slot : -1);
+    finish_norm(node, core, rows);
     return product(node, MatMulCore{Operand::whole(rows, a.shape), b});
   }
 

@@ -11,8 +11,10 @@ std::vector<Pointer> list_operands(AnyCore& core) {
   if (auto* matmul = std::get_if<MatMulCore>(&core)) return {&matmul->a, &matmul->b};
   if (auto* conv = std::get_if<ConvCore>(&core)) return {&conv->x, &conv->weight};
   if (auto* norm = std::get_if<NormMatMulCore>(&core)) {
-    if (norm->moments) return {&norm->product.a, &norm->product.b, &*norm->moments};
-    return {&norm->product.a, &norm->product.b};
+    std::vector<Pointer> operands = {&norm->product.a, &norm->product.b};
+    if (norm->statistics) operands.push_back(&*norm->statistics);
+    if (norm->moments) operands.push_back(&*norm->moments);
+    return operands;
   }
   if (auto* scan = std::get_if<ScanCore>(&core)) return {&scan->x, &scan->result};
   if (auto* sort = std::get_if<SortCore>(&core)) return {&sort->x, &sort->result};

@@ -89,7 +89,8 @@ struct ConvCore {     // rows = N * output positions, columns = O. x has unit st
 struct NormMatMulCore {  // a MatMulCore of one batch, whose `a` has contiguous rows, which it normalises first
   MatMulCore product;
   NormAttr norm;
-  std::optional<Operand> moments;  // written where later steps need them: dense, as Prim::Moments
+  std::optional<Operand> moments;     // written where later steps need them: dense, as Prim::Moments
+  std::optional<Operand> statistics;  // of `a`, from the step that wrote it; the moments are then found from these
 };
 
 // These write a dense `result` themselves, and their program is empty.
@@ -118,14 +119,22 @@ struct Slot {
   bool written = false;
 };
 
+// A MatMul or Conv group may also measure a dense [rows, columns] result that its program stores, for a norm that
+// follows. `slot` gets F32 [rows, columns / kRun, 2]: the mean and standard deviation of each run of columns.
+struct Statistics {
+  static constexpr int kRun = 32;
+  int source, slot;
+};
+
 // It names no buffer and no module, so the groups of repeated layers are equal, and share kernels and tuning.
 struct Group {
   Core core;
   Program program;
   std::vector<Slot> slots;
+  std::optional<Statistics> statistics;
 };
 
-// In the order of their members, but with `result` last.
+// In the order of their members, but with what the core writes last.
 std::vector<const Operand*> operands_of(const Core& core);
 std::vector<Operand*> operands_of(Core& core);
 // Equal text means equal work. It is the key of tuning results.
@@ -139,6 +148,8 @@ bool is_empty(const Group& group, Sizes sizes);
 Group as_loops(const Group& group);
 // A NormMatMul group as a loop nest and then a MatMul group. The normalised rows pass through one more slot.
 std::pair<Group, Group> split_norm(const Group& group);
+// A group with statistics as the same group without, and then a loop nest that finds them.
+std::pair<Group, Group> split_statistics(const Group& group);
 // The program of a MatMul or Conv group as a plain loop nest. It loads the accumulator from a dense
 // [rows, columns] array of `dtype` in one more slot, after the others.
 Group epilogue_of(const Group& group, DType dtype);

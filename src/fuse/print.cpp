@@ -91,6 +91,8 @@ std::string to_string(const Group& group) {
     text += fmt::format("  b{} + {}: {} by {}\n", operand->slot, to_string(operand->offset),
                         to_string(std::span(operand->shape)), to_string(std::span(operand->strides)));
   }
+  if (const auto& statistics = group.statistics)
+    text += fmt::format("  b{} measures b{}\n", statistics->slot, statistics->source);
   for (size_t i = 0; i < group.program.code.size(); ++i) {
     const Instruction& instruction = group.program.code[i];
     text += fmt::format("  v{}: {} = {}", i, name_of(instruction.type), to_string(instruction));

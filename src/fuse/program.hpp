@@ -42,8 +42,9 @@ void remove_dead_code(Program& program);
 // Moves a program to another nest. `axes` gives each old axis in terms of the new ones.
 void change_axes(Program& program, Shape loops, int outer, std::span<const Expr> axes);
 
-// Reads a matrix [1, M, K], and writes its normalised rows, its moments, or both, densely. A slot of -1 is left out.
-Program norm_program(const Operand& x, DType dtype, const NormAttr& norm, int rows_slot, int moments_slot);
+// The norm of a core, without its product. It writes the core's moments, and the normalised rows unless their slot is
+// -1.
+Program norm_program(const NormMatMulCore& core, DType dtype, int rows_slot);
 
 // The program's axes from outermost to innermost in the memory that it moves most of.
 std::vector<int> memory_order(const Program& program);

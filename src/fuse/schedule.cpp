@@ -68,6 +68,11 @@ Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
   for (Instruction& instruction : step.group.program.code) {
     if (instruction.slot >= 0) renumber(instruction.slot);
   }
+  if (draft.statistics) {
+    renumber(draft.statistics->source);
+    renumber(draft.statistics->slot);
+    step.group.statistics = draft.statistics;
+  }
   return step;
 }
 
@@ -86,6 +91,7 @@ std::vector<int> buffers_read(const Draft& step) {
 std::vector<int> buffers_written(const Draft& step) {
   std::vector<int> buffers;
   if (const auto result = core_result(step)) buffers.push_back(*result);
+  if (step.statistics) buffers.push_back(step.statistics->slot);
   for (const Instruction& instruction : step.program.code) {
     if (instruction.writes()) buffers.push_back(instruction.slot);
   }
@@ -95,6 +101,7 @@ std::vector<int> buffers_written(const Draft& step) {
 Schedule fuse(const Graph& graph, const FuseOptions& options) {
   Drafts drafts = draft_steps(graph, choose_storage(graph), options);
   merge_steps(drafts);
+  share_statistics(drafts);
   // Backwards, so that a step whose results nothing reads takes its own producers with it.
   std::vector<int> later_readers(drafts.buffers.size());
   std::vector<Step> steps;

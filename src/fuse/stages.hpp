@@ -12,6 +12,7 @@ struct Draft {
   Program program;
   std::vector<std::string> modules;
   bool pinned = false;  // it overwrites what an earlier step wrote or read, so it neither moves nor merges
+  std::optional<Statistics> statistics;
 
   bool has_core() const { return !std::holds_alternative<std::monostate>(core); }
 };
@@ -29,6 +30,9 @@ std::vector<Storage> choose_storage(const Graph& graph);
 Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options);
 // Joins a step with its producer wherever each iteration reads only what the same iteration wrote.
 void merge_steps(Drafts& drafts);
+
+// Has the product that writes a norm's input measure it too, where it can.
+void share_statistics(Drafts& drafts);
 
 std::vector<int> buffers_read(const Draft& step);
 std::vector<int> buffers_written(const Draft& step);

@@ -19,20 +19,27 @@ Value pad_depth(Value x, int64_t unit) {
   return after == none ? x : pad(x, none, after, 0.0);
 }
 
-// Pads or crops the spatial axes to whole blocks, moves the positions within each block into the channels, and pads
-// those to a multiple of `unit`.
-Value space_to_depth(Value x, std::span<const int64_t> block, std::span<const int64_t> before, const Shape& blocks,
-                     int64_t unit) {
-  Shape cell(block.begin(), block.end()), shape = blocks;
+// One spatial axis, cut into `count` cells of `length` positions that start `step` apart, the first at `-before`.
+struct Cells {
+  Expr count, length;
+  int64_t step = 1, before = 0;
+};
+
+// Moves the positions within each cell into the channels, and pads those to a multiple of `unit`.
+Value cells_to_depth(Value x, std::span<const Cells> axes, int64_t unit) {
+  Shape cell, shape = {x.size(0)};
+  for (const Cells& cells : axes) {
+    cell.push_back(cells.length);
+    shape.push_back(cells.count);
+  }
   cell.push_back(x.size(-1));
   const Expr depth = element_count(cell);
-  shape.insert(shape.begin(), x.size(0));
   shape.push_back(ceil_div(depth, unit) * unit);
 
   IndexMap index = axes_of(shape);
-  const std::vector<Expr> within = unflatten(index.back(), cell);
-  for (size_t axis = 0; axis < block.size(); ++axis) {
-    index[axis + 1] = index[axis + 1] * block[axis] + within[axis] - before[axis];
+  const std::vector<Expr> within = unflatten(mod(index.back(), depth), cell);
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    index[axis + 1] = index[axis + 1] * axes[axis].step + within[axis] - axes[axis].before;
   }
   // Past the cell, this is past the channels.
   index.back() = within.back() + floor_div(index.back(), depth) * cell.back();
@@ -40,37 +47,47 @@ Value space_to_depth(Value x, std::span<const int64_t> block, std::span<const in
 }
 
 // The channels of `width` neighbours along the last spatial axis, side by side. In memory they already are.
-Value windows_of(Value x, const Expr& width) {
+Value windows_of(Value x, const Expr& count, const Expr& width, int64_t step) {
   // Views of views are composed, so a view must become a node of its own to be stored in this layout.
   if (x.node().prim == Prim::View) x = x.builder->add(Prim::Cast, x.dtype(), x.shape(), std::span(&x, 1));
   const Expr channels = x.size(-1);
   Shape shape = x.shape();
   const size_t along = shape.size() - 2;
-  shape[along] = shape[along] - width + 1;
+  shape[along] = count;
   shape.back() = width * channels;
   IndexMap index = axes_of(shape);
-  index[along] = index[along] + floor_div(index.back(), channels);
+  index[along] = index[along] * step + floor_div(index.back(), channels);
   index.back() = mod(index.back(), channels);
   return view(x, shape, index);
 }
 
-// The same convolution with stride 1, no padding, a kernel of width 1 and many channels.
-Value deepen_conv(Value x, int64_t unit) {
+// The same convolution with one tap and many channels. Only zeros meet the weights that padding adds, so a NaN in the
+// image reaches no result that it would not have.
+Value deepen_conv(Value x, int64_t unit, const Target& target) {
   const ConvAttr attr = x.node().as<ConvAttr>();
   Value image = operand(x, 0), weight = operand(x, 1);
-  const std::vector<int64_t> zeros(attr.stride.size(), 0), ones(attr.stride.size(), 1);
-  Shape taps, blocks;
+  std::vector<Cells> windows, taps;
   for (int axis = 0; axis < std::ssize(attr.stride); ++axis) {
-    taps.push_back(ceil_div(weight.size(axis + 1), attr.stride[axis]));
-    blocks.push_back(x.size(axis + 1) + taps.back() - 1);
+    windows.push_back({x.size(axis + 1), weight.size(axis + 1), attr.stride[axis], attr.pad_before[axis]});
+    taps.push_back({1, weight.size(axis + 1)});
   }
-  image = space_to_depth(image, attr.stride, attr.pad_before, blocks, unit);
-  weight = space_to_depth(weight, attr.stride, zeros, taps, unit);
-  if (taps.back() != 1) {
-    image = windows_of(image, taps.back());
-    weight = windows_of(weight, taps.back());
+  // Windows that overlap along the last axis can share their memory.
+  const Cells last = windows.back();
+  const bool overlap = last.length.constant() > last.step;
+  if (overlap) {
+    windows.back() = {(last.count - 1) * last.step + last.length, 1, 1, last.before};
+    taps.back() = {last.length, 1};
   }
-  return conv(image, weight, {ones, ones, zeros, zeros});
+  image = cells_to_depth(image, windows, unit);
+  weight = cells_to_depth(weight, taps, unit);
+  if (overlap) {
+    image = windows_of(image, last.count, last.length, last.step);
+    weight = windows_of(weight, 1, last.length, 1);
+  }
+  const std::vector<int64_t> zeros(attr.stride.size(), 0), ones(attr.stride.size(), 1);
+  const Value deep = conv(image, weight, {ones, ones, zeros, zeros});
+  const Value product = overlap ? Value{} : conv_as_matmul(deep, target);
+  return product ? product : deep;
 }
 
 Value align(Value x, const Target& target) {
@@ -85,8 +102,7 @@ Value align(Value x, const Target& target) {
     const auto& attr = node.as<ConvAttr>();
     if (attr.groups != 1) return {};
     if (depth <= kFewChannels && std::ranges::count(attr.dilation, 1) == std::ssize(attr.dilation)) {
-      const Value deep = deepen_conv(x, unit), product = conv_as_matmul(deep, target);
-      return product ? product : deep;
+      return deepen_conv(x, unit, target);
     }
   }
   const std::vector operands{pad_depth(operand(x, 0), unit), pad_depth(operand(x, 1), unit)};

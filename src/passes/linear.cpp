@@ -43,8 +43,7 @@ bool has_constant_weight(NodeRef x) {
 }
 
 Value conv_as_matmul(Value x, const Target& target) {
-  // Matrix units may use TF32 for F32, and convolutions and matmuls each have their own permission for that.
-  if (x.node().prim != Prim::Conv || (x.dtype() == DType::F32 && target.depth_alignment_bytes > 0)) return {};
+  if (x.node().prim != Prim::Conv || !can_become_matmul(x.dtype(), target)) return {};
   const ConvAttr attr = x.node().as<ConvAttr>();
   const Value image = operand(x, 0), weight = operand(x, 1);
   for (size_t axis = 0; axis < attr.stride.size(); ++axis) {

@@ -22,8 +22,8 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   // Folding leaves each matmul with at most one bias, which merging can then join.
   graph = fold(normalise_matmuls(graph, target));
   graph = fold(fold_scales(graph));
-  graph = simplify(merge_matmuls(graph));
-  if (target.normalises_in_matmul) graph = fold(fold_scales(fold(fold_norms(fold(graph)))));
+  graph = fold(merge_matmuls(simplify(join_products(simplify(narrow_rows(graph)), target))));
+  if (target.normalises_in_matmul) graph = fold(fold_scales(fold(fold_norms(graph))));
 
   // Nothing may simplify after this: it arranges for certain tensors to be stored.
   graph = fold_constants(align_depth(graph, target), evaluator);

@@ -29,6 +29,12 @@ Graph fold_scales(const Graph& graph);
 // Makes one matmul of those that multiply the same input by constant weights.
 Graph merge_matmuls(const Graph& graph);
 
+// Makes one matmul, on inputs side by side, of two whose results are only added: a block's end and its shortcut.
+Graph join_products(const Graph& graph, const Target& target);
+
+// Where only some rows of a result are read, such as one token's, computes only those, as far back as rows stay apart.
+Graph narrow_rows(const Graph& graph);
+
 // Moves a layer or RMS norm into the matmuls that read it, and its scale and shift into their weights and bias.
 Graph fold_norms(const Graph& graph);
 

@@ -63,7 +63,15 @@ std::string operands_source(const Group& group) {
   for (size_t i = 0; i < group.slots.size(); ++i)
     text += fmt::format("  {}* b{};\n", type_name(group.slots[i].dtype), i);
   for (const int symbol : symbols_of(group)) text += fmt::format("  i64 s{};\n", symbol);
-  return text + "  int* index_error;\n};\n";
+  std::string addresses;
+  for (size_t i = 0; i < group.slots.size(); ++i) addresses += fmt::format(" | u64(p.b{})", i);
+  return text + fmt::format(R"(  int* index_error;
+  i64 backwards;
+}};
+INLINE u32 in_order(const Operands& p, u32 n, u32 count) {{ return p.backwards ? count - 1 - n : n; }}
+INLINE u64 any_address(const Operands& p) {{ return u64(p.index_error){}; }}
+)",
+                            addresses);
 }
 
 void add_operands(Arguments& arguments, const Group& group, const Launcher& launcher, const Call& call) {
@@ -72,6 +80,7 @@ void add_operands(Arguments& arguments, const Group& group, const Launcher& laun
     for (const int symbol : symbols_of(group)) arguments.add(call.sizes[symbol]);
   }
   arguments.add(launcher.index_error_flag());
+  arguments.add(int64_t{call.backwards});
 }
 
 std::string size_source(const Expr& size) {
@@ -99,6 +108,12 @@ std::string epilogue_source(const Group& group, int width) {
     }
     if (program[i].writes() || program[i].code == Code::Check) code.effect(i, 0, "true");
   }
+  for (const Instruction& store : program) {
+    if (!store.writes() || !group.statistics || store.slot != group.statistics->source) continue;
+    std::string stored;
+    for (int lane = 0; lane < width; ++lane) stored += code.value(store.args[0], 0, lane) + ", ";
+    code.line(fmt::format("return rounded<{}, kWidth>({{{}}});", type_name(group.slots[store.slot].dtype), stored));
+  }
   return fmt::format(R"(struct Epilogue {{
 static constexpr int kWidth = {0};
 struct Loaded {{{1} }};
@@ -107,7 +122,7 @@ static INLINE Loaded load(const Operands& p, Offset row, Offset column) {{
   {2}
 {3}  return {{{4}}};
 }}
-static INLINE void finish(const Operands& p, Offset row, Offset column, const Loaded& loaded, const float (&sums)[kWidth]) {{
+static INLINE auto finish(const Operands& p, Offset row, Offset column, const Loaded& loaded, const float (&sums)[kWidth]) {{
   {2}
 {5}{6}}}
 }};

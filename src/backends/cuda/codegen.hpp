@@ -11,8 +11,10 @@ namespace cupola::cuda {
 std::string type_name(DType dtype);
 
 // Includes common.cuh, math.cuh and reduce.cuh, and defines `Offset` (int, or i64 where a slot may be large) and
-//   struct Operands { T0* b0; T1* b1; ...; i64 s0, s1, ...; int* index_error; };
+//   struct Operands { T0* b0; T1* b1; ...; i64 s0, s1, ...; int* index_error; i64 backwards; };
 // with a pointer for each slot and a member for each symbol that the group uses. It is 8-byte aligned.
+// `in_order(p, n, count)` is n, or count - 1 - n where the call runs backwards. `any_address(p)` depends on every
+// pointer, for wait_for_previous_after.
 std::string operands_source(const Group& group);
 // Appends an Operands to a kernel's arguments.
 void add_operands(Arguments& arguments, const Group& group, const Launcher& launcher, const Call& call);
@@ -26,9 +28,10 @@ std::string size_source(const Expr& size);
 //     struct Loaded;  // what the program reads from memory: ask for it early to hide the wait
 //     static constexpr int kColumnBytes, kOtherBytes;  // how much of that is the same in every row, and the rest
 //     static __device__ Loaded load(const Operands& p, Offset row, Offset column);
-//     static __device__ void finish(const Operands& p, Offset row, Offset column, const Loaded&, const float
+//     static __device__ auto finish(const Operands& p, Offset row, Offset column, const Loaded&, const float
 //     (&)[kWidth]);
 //   };
+// For a group with statistics, `finish` gives the values to measure, as a Vector<float, kWidth>.
 // Call both only with row and column in range. `width` is 1, 2, 4 or 8 and need not divide the number of columns.
 std::string epilogue_source(const Group& group, int width);
 

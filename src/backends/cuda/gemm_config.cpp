@@ -33,22 +33,28 @@ double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) 
   const double tensor = rows * columns / 32, shared = rows / 64 * (64 + columns) + (rows + columns) / 2,
                arriving = 2 * (rows + columns);
   const double l2 = tiles * steps * (rows / config.column_blocks + columns / config.row_blocks) * kSwizzleBytes / 4500;
-  const double products = std::max(waves * steps * std::max({tensor, shared, arriving}), l2);
+  const double products = std::max(waves * steps * std::max({tensor, shared, arriving, 170.0}), l2);
   const double epilogue = rows * columns * static_cast<double>(size.epilogue_bytes) / 32 / config.split;
   const double exchange = config.split > 1 ? 600 + rows * columns * 4 / 32 : 0;
   const bool overlaps = config.alternate || config.resident_blocks(gpu) > 1;
   const double tail = (epilogue + exchange) * (overlaps ? 1 : waves);
   return std::max(products, waves * epilogue) + tail + (config.resident_blocks(gpu) > 1 ? 0 : 600) +
-         (config.cluster() > 1 ? 100 : 0) + 2000;
+         (config.cluster() > 1 ? 40 * config.cluster() : 0) + 2000;
 }
 
 struct Team {
   int rows, warpgroups;
   bool alternate;
 };
-constexpr std::array<Team, 7> kTeams = {
-    {{64, 1, false}, {128, 2, false}, {192, 3, false}, {256, 2, false}, {64, 2, true}, {128, 2, true}, {256, 2, true}}};
-constexpr std::array kColumns = {16, 32, 48, 64, 96, 128, 192, 256};
+constexpr std::array<Team, 8> kTeams = {{{64, 1, false},
+                                         {128, 1, false},
+                                         {128, 2, false},
+                                         {192, 3, false},
+                                         {256, 2, false},
+                                         {64, 2, true},
+                                         {128, 2, true},
+                                         {256, 2, true}}};
+constexpr std::array kColumns = {16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256};
 
 struct Cluster {
   int row_blocks, column_blocks, split;
@@ -99,7 +105,8 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
             cluster.split};
         const int64_t row_tiles = up(size.rows, team.rows), column_tiles = up(size.columns, columns);
         if (config.accumulators() > (team.warpgroups == 3 ? 96 : 128) || cluster.split > size.steps) continue;
-        if (size.normalises && cluster.split > 1) continue;
+        if ((size.gathers_moments && cluster.split > 1) || (size.writes_statistics && columns % Statistics::kRun != 0))
+          continue;
         if (column_tiles % cluster.column_blocks != 0 || (row_tiles % cluster.row_blocks != 0 && row_tiles < 16))
           continue;
         if (column_tiles * columns > up(size.columns, 16) * 20 ||

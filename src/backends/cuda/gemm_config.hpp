@@ -13,7 +13,8 @@ namespace cupola::cuda {
 struct GemmSize {
   int64_t rows, columns, steps;
   int64_t epilogue_bytes;  // read and written for each element
-  bool normalises;         // so each block needs whole rows
+  bool gathers_moments;    // so each block needs whole rows
+  bool writes_statistics;  // so tiles hold whole runs
 };
 
 struct GemmConfig {

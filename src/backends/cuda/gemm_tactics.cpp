@@ -22,7 +22,7 @@ struct Product {
   std::optional<ConvAttr> conv;
   Expr output_height = 1, output_width = 1;
   std::optional<NormAttr> norm;
-  int moments_slot = -1;
+  int moments_slot = -1, statistics_slot = -1;
 
   int64_t step_elements() const { return kSwizzleBytes / static_cast<int64_t>(size_of(dtype)); }
   int64_t steps_per_tap() const { return (channels + step_elements() - 1) / step_elements(); }
@@ -66,6 +66,7 @@ std::optional<Product> product_of(const Group& group) {
     if (product.channels % 8 != 0) return std::nullopt;
     product.norm = norm->norm;
     product.moments_slot = norm->moments ? norm->moments->slot : -1;
+    product.statistics_slot = norm->statistics ? norm->statistics->slot : -1;
   }
   return product;
 }
@@ -180,14 +181,21 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   constant("kNormalises", product.norm ? 1 : 0);
   constant("kCentred", product.is_centred() ? 1 : 0);
   constant("kChannels", product.channels);
-  text += fmt::format(
-      R"(using Element = {};
+  const auto pairs = [&](std::string_view name, std::string_view flag, int slot) {
+    constant(flag, slot >= 0 ? 1 : 0);
+    text += fmt::format("INLINE float2* {}(const Operands& p) {{ return reinterpret_cast<float2*>(p.b{}); }}\n", name,
+                        std::max(slot, 0));
+  };
+  pairs("moments_of", "kWritesMoments", product.moments_slot);
+  pairs("input_statistics", "kReadsStatistics", product.statistics_slot);
+  pairs("result_statistics", "kWritesStatistics", group.statistics ? group.statistics->slot : -1);
+  constant("kRun", Statistics::kRun);
+  text += fmt::format(R"(using Element = {};
 INLINE float epsilon() {{ return {}; }}
 INLINE const float* column_sums(const Operands& p) {{ return reinterpret_cast<const float*>(weights(p) + {}); }}
-INLINE float2* moments_of(const Operands& p) {{ return {}; }}
 )",
-      type_name(product.dtype), literal(DType::F32, product.norm ? product.norm->epsilon : 0.0), product.packed_bytes(),
-      product.moments_slot < 0 ? "nullptr" : fmt::format("reinterpret_cast<float2*>(p.b{})", product.moments_slot));
+                      type_name(product.dtype), literal(DType::F32, product.norm ? product.norm->epsilon : 0.0),
+                      product.packed_bytes());
   return text + "#include \"gemm.cuh\"\n";
 }
 
@@ -247,8 +255,12 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
   const std::optional<Product> product = problem.gpu.arch == 90 ? product_of(problem.group) : std::nullopt;
   if (!product) return;
   const Group& group = problem.group;
-  const GemmSize size{std::max<int64_t>(evaluate(group.program.loops[0], problem.hints), 1), product->columns,
-                      product->steps(), epilogue_bytes(group), product->norm.has_value()};
+  const GemmSize size{std::max<int64_t>(evaluate(group.program.loops[0], problem.hints), 1),
+                      product->columns,
+                      product->steps(),
+                      epilogue_bytes(group),
+                      product->norm && product->statistics_slot < 0,
+                      group.statistics.has_value()};
   for (const GemmConfig& config : promising_configs(problem.gpu, size)) {
     tactics.push_back({config.name(), [gpu = problem.gpu, &group, product, config] {
                          return std::make_shared<GemmKernel>(gpu, group, *product, config);

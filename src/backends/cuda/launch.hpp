@@ -77,6 +77,8 @@ struct Call {
   void* workspace = nullptr;
   // Constants that launches soon after this one will read. A kernel may prefetch them into L2.
   std::span<const std::byte> upcoming;
+  // Every other step should take its rows last to first, so that each starts on what the one before left in L2.
+  bool backwards = false;
 };
 
 class CudaKernel : public Kernel {

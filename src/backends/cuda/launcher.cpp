@@ -34,8 +34,10 @@ Bytes longest_run(std::vector<Bytes> constants) {
   return longest;
 }
 
-void enqueue(Launcher& launcher, const Launch& launch, Sizes sizes, Bytes upcoming) {
-  static_cast<const CudaKernel*>(launch.kernel)->enqueue(launcher, {launch.slots, sizes, launch.workspace, upcoming});
+void enqueue(Launcher& launcher, std::span<const Launch> launches, size_t i, Sizes sizes, Bytes upcoming) {
+  const Launch& launch = launches[i];
+  static_cast<const CudaKernel*>(launch.kernel)
+      ->enqueue(launcher, {launch.slots, sizes, launch.workspace, upcoming, i % 2 == 1});
 }
 
 void check_launch(CUresult status, std::string_view call, const Function& function, const Grid& grid) {
@@ -155,7 +157,7 @@ void launch_plainly(const LaunchSettings& settings, std::span<const Launch> laun
   const SetupScope scope(settings.context);  // libraries load their kernels on first use
   StreamLauncher launcher(settings, stream);
   const std::vector<Bytes> upcoming = find_upcoming(launches);
-  for (size_t i = 0; i < launches.size(); ++i) enqueue(launcher, launches[i], sizes, upcoming[i]);
+  for (size_t i = 0; i < launches.size(); ++i) enqueue(launcher, launches, i, sizes, upcoming[i]);
 }
 
 struct LaunchGraph::Node {
@@ -229,7 +231,7 @@ LaunchGraph::LaunchGraph(const LaunchSettings& settings, std::span<const Launch>
   for (size_t i = 0; i < launches.size(); ++i) {
     if (launches[i].external) externals_.push_back({i, upcoming[i], launches[i].slots, {}});
     recorder.nodes = launches[i].external ? &externals_.back().nodes : nullptr;
-    enqueue(recorder, launches[i], sizes, upcoming[i]);
+    enqueue(recorder, launches, i, sizes, upcoming[i]);
   }
   graph_ = capture.finish();
   CUgraphExec executable = nullptr;
@@ -245,7 +247,7 @@ void LaunchGraph::patch(std::span<const Launch> launches, Sizes sizes) {
     if (launch.slots == external.slots) continue;
     external.slots.clear();  // after an error part way, no addresses are current
     Patcher patcher(*this, external.nodes);
-    enqueue(patcher, launch, sizes, external.upcoming);
+    enqueue(patcher, launches, external.launch, sizes, external.upcoming);
     external.slots = launch.slots;
   }
 }

@@ -171,7 +171,7 @@ void LibraryKernel::enqueue(Launcher& launcher, const Call& call) const {
     slots.push_back(unused);
     unused += extra_slot_bytes(slot, call.sizes);
   }
-  const Call staged{slots, call.sizes, unused, call.upcoming};
+  const Call staged{slots, call.sizes, unused, call.upcoming, !call.backwards};
   for (const Transfer& copy : before_) transfer(launcher, copy, staged);
   launcher.call_library([&](CUstream stream) { run(staged, stream); });
   for (const Transfer& copy : after_) transfer(launcher, copy, staged);

@@ -35,7 +35,7 @@ class LoopWriter {
   std::string write() {
     find_position();
     fetch_early(true);
-    code_.line("wait_for_previous();");
+    code_.line("wait_for_previous_after(any_address(p) | u64(outer));");
     fetch_early(false);
     int stages = 0;
     for (const Placement& placement : placements_) stages = std::max(stages, placement.stage);
@@ -73,8 +73,9 @@ class LoopWriter {
     const std::string count = size_source(element_count(std::span(loops_).first(program_.outer)));
     code_.line("let_next_start();");
     code_.line(fmt::format("const int sharer = threadIdx.x / {} % {};", adjacent ? 1 : positions, mapping_.sharers));
-    code_.line(fmt::format("const Offset wanted = Offset(blockIdx.x) * {0} + threadIdx.x / {1} % {0};", positions,
-                           adjacent ? mapping_.sharers : 1));
+    code_.line(
+        fmt::format("const Offset wanted = Offset(in_order(p, blockIdx.x, gridDim.x)) * {0} + threadIdx.x / {1} % {0};",
+                    positions, adjacent ? mapping_.sharers : 1));
     code_.line(fmt::format("const bool live = wanted < {0};\n  const Offset outer = live ? wanted : {0} - 1;", count));
     define_axes("outer", 0, program_.outer, 0);
     for (int copy = 0; held_ && copy < copies_; ++copy) {

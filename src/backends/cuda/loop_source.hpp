@@ -7,7 +7,7 @@
 
 namespace cupola::cuda {
 
-// How a nest is spread over threads. All counts are powers of two.
+// How a nest is spread over threads. The counts of threads are powers of two.
 struct LoopMapping {
   int vector_axis = -1;  // each thread takes `width` neighbours along it; `width` divides its extent
   int width = 1;

@@ -34,6 +34,8 @@ class LoopKernel final : public CudaKernel {
   Expr blocks_;
 };
 
+constexpr int64_t kMostLanes = 32;
+
 int power_of_two(int64_t at_least, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(at_least, 1, most))));
 }
@@ -45,9 +47,35 @@ int vector_width(const Group& group, int axis) {
     if (instruction.slot < 0 || !depends_on(instruction.index, Atom::Kind::Axis, axis)) continue;
     narrowest = std::min(narrowest, size_of(group.slots[instruction.slot].dtype));
   }
+  // A thread that takes a short axis whole knows each lane's position, and divides nothing.
+  const Expr& extent = group.program.loops[axis];
+  const bool divided =
+      std::any_of(group.program.code.begin(), group.program.code.end(),
+                  [&](const Instruction& instruction) { return !stride_along(instruction.index, axis); });
+  const bool pointwise = group.program.outer == group.program.rank();
+  if (pointwise && divided && extent.is_constant() && extent.offset() > 0 && extent.offset() % 8 == 0 &&
+      extent.offset() <= kMostLanes && narrowest > 1) {
+    return static_cast<int>(extent.offset());
+  }
   int width = std::min(8, static_cast<int>(16 / narrowest));
   while (width > 1 && !exact_div(group.program.loops[axis], width)) width /= 2;
   return width;
+}
+
+// A last axis too short for a vector, such as an image's three channels, is joined with the one before it.
+Group with_long_last_axis(Group group) {
+  Program& program = group.program;
+  const int last = program.rank() - 1;
+  if (last < 1 || program.outer <= last || !provably_less_equal(program.loops[last], 15)) return group;
+  Shape loops(program.loops.begin(), program.loops.end() - 1);
+  loops.back() = loops.back() * program.loops[last];
+  if (exact_div(program.loops[last], 8) || !exact_div(loops.back(), 8)) return group;
+  std::vector<Expr> axes = axes_of(loops);
+  const std::vector<Expr> joined = unflatten(axes.back(), std::span(program.loops).last(2));
+  axes.back() = joined[0];
+  axes.push_back(joined[1]);
+  change_axes(program, loops, last, axes);
+  return group;
 }
 
 std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes hints) {
@@ -89,7 +117,8 @@ std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes 
 void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   if (problem.group.program.code.empty() || std::holds_alternative<NormMatMulCore>(problem.group.core)) return;
   const bool has_core = !std::holds_alternative<std::monostate>(problem.group.core);
-  const auto group = std::make_shared<const Group>(has_core ? as_loops(problem.group) : problem.group);
+  const auto group =
+      std::make_shared<const Group>(has_core ? as_loops(problem.group) : with_long_last_axis(problem.group));
   for (const LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {
     tactics.push_back(
         {fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers),

@@ -86,7 +86,8 @@ std::string run_nvrtc(const std::string& source, const std::string& entry, int a
   const bool native = nearest == arch;
   const std::string target = native ? fmt::format("--gpu-architecture=sm_{}{}", arch, arch == 90 ? "a" : "")
                                     : fmt::format("--gpu-architecture=compute_{}", nearest);
-  const std::array options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space"};
+  const std::array options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space",
+                              "--diag-suppress=177"};
 
   std::vector<const char*> names;
   std::vector<const char*> texts;

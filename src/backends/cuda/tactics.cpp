@@ -16,6 +16,7 @@ namespace {
 struct Family {
   std::string_view name;
   void (*add)(const Problem& problem, std::vector<Tactic>& tactics);
+  bool writes_statistics = false;
 };
 
 // Those that hold a reference tactic come first.
@@ -26,8 +27,8 @@ constexpr Family kFamilies[] = {
     {"scan_and_sort", add_scan_and_sort_tactics},
     {"depthwise", add_depthwise_tactics},
     {"matrix_vector", add_matrix_vector_tactics},
-    {"norm", add_split_norm_tactics},
-    {"hopper", add_hopper_gemm_tactics},
+    {"split", add_split_tactics, true},
+    {"hopper", add_hopper_gemm_tactics, true},
     {"cublaslt", add_cublaslt_tactics},
     {"cudnn_conv", add_cudnn_conv_tactics},
     {"cudnn_attention", add_cudnn_attention_tactics},
@@ -46,6 +47,7 @@ bool is_left_out(std::string_view name) {
 std::vector<Tactic> collect(const Problem& problem, int per_family) {
   std::vector<Tactic> all;
   for (const Family& family : kFamilies) {
+    if (problem.group.statistics && !family.writes_statistics) continue;
     std::vector<Tactic> tactics;
     family.add(problem, tactics);
     if (per_family > 0 && std::ssize(tactics) > per_family) tactics.resize(per_family);

@@ -30,8 +30,8 @@ void add_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics)
 void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_depthwise_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics);
-// A NormMatMul group as a norm kernel, followed by each tactic of the plain product.
-void add_split_norm_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// A NormMatMul group, or one with statistics, as a loop nest beside each tactic of the plain product.
+void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // MatMul and Conv on wgmma and TMA.
 void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_cublaslt_tactics(const Problem& problem, std::vector<Tactic>& tactics);

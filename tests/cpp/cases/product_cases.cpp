@@ -124,6 +124,19 @@ void add_matmul_cases(Cases& cases) {
   add_norm("matmul_norm_9000x768x192", BF16, {9000}, 768, 192, {-1, 2}, true);
   add_norm("matmul_rms_norm_dynamic", F16, {77, 1, 300}, 256, 520, {-300, 400}, false);
 
+  // The first product measures its result for the second.
+  const auto add_measured = [&](const std::string& name, DType dtype, int64_t rows, int64_t depth, int64_t width,
+                                bool centred) {
+    cases.add(name, {dtype}, [=](Model& m, DType t) {
+      const Value x = linear(m, m.input(t, {1, rows, depth}), width) + m.input(t, {1, rows, width}, {2, 4});
+      const std::vector operands = {x, m.weight(t, {1, 136, width})};
+      m.output(m.builder.add(Prim::NormMatMul, t, {1, rows, 136}, operands, NormAttr{1e-5, centred}));
+    });
+  };
+  add_measured("matmul_statistics_197x768", F16, 197, 2048, 768, true);
+  add_measured("matmul_statistics_30000x96", F16, 30000, 64, 96, true);
+  add_measured("matmul_rms_statistics_77x576", BF16, 77, 200, 576, false);
+
   add("matvec_1x1000x2048", {F16, F32}, 1, 1000, 2048, kBias);
   add("matvec_3x555x776", {BF16}, 3, 555, 776, kResidualRelu);
   add("matvec_8x600x5000", {F16}, 8, 600, 5000, kGelu);

@@ -127,7 +127,8 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
   }
 
   SlotContents run_on_cpu(const Schedule& schedule, const Step& step, Sizes sizes, const SlotContents& before) {
-    if (std::holds_alternative<NormMatMulCore>(step.group.core)) return run_in_halves(schedule, step, sizes, before);
+    if (std::holds_alternative<NormMatMulCore>(step.group.core) || step.group.statistics)
+      return run_in_halves(schedule, step, sizes, before);
     std::vector<Tactic> tactics = cpu_->tactics(step.group, sizes);
     std::ranges::stable_sort(tactics, {}, &Tactic::reference_only);
     std::shared_ptr<const Kernel> kernel;
@@ -136,19 +137,20 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
   }
 
   SlotContents run_in_halves(Schedule schedule, const Step& step, Sizes sizes, SlotContents contents) {
-    const auto [norm, product] = split_norm(step.group);
-    const Slot& rows = norm.slots.back();
+    const auto [first, second] = step.group.statistics ? split_statistics(step.group) : split_norm(step.group);
     std::vector<int> buffers = step.buffers;
-    buffers.push_back(static_cast<int>(schedule.buffers.size()));
-    schedule.buffers.push_back({Buffer::Kind::Temporary, rows.dtype, rows.count});
-    contents.push_back(Tensor::allocate(rows.dtype, {evaluate(rows.count, sizes)}));
-    for (const Group& half : {norm, product}) {
+    for (const Slot& extra : std::span(first.slots).subspan(buffers.size())) {
+      buffers.push_back(static_cast<int>(schedule.buffers.size()));
+      schedule.buffers.push_back({Buffer::Kind::Temporary, extra.dtype, extra.count});
+      contents.push_back(Tensor::allocate(extra.dtype, {evaluate(extra.count, sizes)}));
+    }
+    for (const Group& half : {first, second}) {
       const SlotContents after = run_on_cpu(schedule, {half, buffers}, sizes, contents);
       for (size_t slot = 0; slot < after.size(); ++slot) {
         if (half.slots[slot].written) contents[slot] = after[slot];
       }
     }
-    contents.pop_back();
+    contents.resize(step.buffers.size());
     return contents;
   }
 

@@ -254,7 +254,8 @@ class Library : public WithGpu, public ::testing::WithParamInterface<DType> {
     if (GetParam() == DType::BF16 && describe_device(0).gpu.arch < 80) GTEST_SKIP() << "the GPU has no bfloat16";
     builder_.output("y", result);
     const Schedule schedule = fuse(graph_);
-    ASSERT_EQ(schedule.steps.size(), 1);
+    // Attention is followed by a copy to the output.
+    ASSERT_EQ(schedule.steps.size(), result.node().prim == Prim::Attention ? 2 : 1);
     Group group = schedule.steps[0].group;
     Launch launch;
     for (size_t slot = 0; slot < group.slots.size(); ++slot) {

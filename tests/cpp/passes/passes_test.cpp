@@ -229,6 +229,47 @@ TEST_F(MatMuls, ARaggedDepthIsPaddedWhereThereIsWorkEnough) {
             10 + 16);
 }
 
+using NarrowRows = PassTest;
+
+TEST_F(NarrowRows, OnlyTheTokenThatIsReadPassesThroughTheLastLayers) {
+  const Expr length = symbol(5, 100) + 1;
+  const Value x = linear(input({3, length, 8}), 16), mixed = x + linear(relu(linear(x, 32)), 16);
+  const Value normalised = mixed - reduce(Op::Add, mixed, {2});
+  optimise_and_compare({slice(normalised, 1, length - 1, 1)});
+  for (const Node& product : all(Prim::MatMul)) EXPECT_EQ(product.shape[1], 3);
+}
+
+TEST_F(NarrowRows, RowsThatAnotherReaderNeedsStay) {
+  const Value x = linear(input({3, 6, 8}), 16), y = linear(relu(x), 4);
+  optimise_and_compare({slice(y, 1, 0, 2, 3), slice(x, 1, 1, 1)});
+  ASSERT_EQ(count(Prim::MatMul), 2);
+  EXPECT_EQ(all(Prim::MatMul)[0].shape[1], 18);
+  EXPECT_EQ(all(Prim::MatMul)[1].shape[1], 6);
+}
+
+using JoinProducts = PassTest;
+
+TEST_F(JoinProducts, AShortcutSharesItsBlocksLastProduct) {
+  const Value x = input({2, 8, 9, symbol(4, 100) + 4});
+  const Value main = conv2d(relu(conv2d(x, 4, 3, 2, 1)), 16, 1) + weight({16, 1, 1});
+  optimise_and_compare({relu(main + (conv2d(x, 16, 1, 2) + weight({16, 1, 1})))});
+  ASSERT_EQ(count(Prim::MatMul), 1);
+  EXPECT_EQ(optimised_[all(Prim::MatMul)[0].inputs[1]].shape.back(), 12);
+  EXPECT_EQ(count(Prim::Conv), 1);
+}
+
+TEST_F(JoinProducts, DeepProductsStayApart) {
+  optimise_and_compare({linear(input({4, 32}), 16) + linear(input({4, 32}), 16)});
+  EXPECT_EQ(count(Prim::MatMul), 2);
+}
+
+TEST_F(PassTest, ANanPixelReachesOnlyTheWindowsThatHoldIt) {
+  dtype_ = DType::F16;
+  const Tensor image = random(dtype_, {1, 3, 24, 24});
+  image.set(12 * 24 + 12, std::nan(""));
+  optimise_and_compare({conv2d(input({1, 3, 24, 24}, image), 8, 7, 2, 3)}, kMatrixUnits);
+}
+
 struct Stem {
   int64_t channels, kernel, stride, padding, dilation;
   Prim becomes;
@@ -249,10 +290,10 @@ TEST_P(AlignDepth, GivesADeepAlignedOperationAfterOneCopy) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Stems, AlignDepth,
-                         testing::Values(Stem{3, 7, 2, 3, 1, Prim::Conv, 64}, Stem{3, 3, 2, 1, 1, Prim::Conv, 32},
-                                         Stem{3, 3, 1, 1, 1, Prim::Conv, 24}, Stem{4, 5, 2, 0, 1, Prim::Conv, 48},
-                                         Stem{1, 11, 4, 2, 1, Prim::Conv, 48}, Stem{3, 4, 4, 0, 1, Prim::MatMul, 48},
-                                         Stem{3, 7, 7, 0, 1, Prim::MatMul, 152}, Stem{3, 2, 3, 1, 1, Prim::MatMul, 32},
+                         testing::Values(Stem{3, 7, 2, 3, 1, Prim::Conv, 168}, Stem{3, 3, 2, 1, 1, Prim::Conv, 48},
+                                         Stem{3, 3, 1, 1, 1, Prim::Conv, 48}, Stem{4, 5, 2, 0, 1, Prim::Conv, 120},
+                                         Stem{1, 11, 4, 2, 1, Prim::Conv, 176}, Stem{3, 4, 4, 0, 1, Prim::MatMul, 48},
+                                         Stem{3, 7, 7, 0, 1, Prim::MatMul, 152}, Stem{3, 2, 3, 1, 1, Prim::MatMul, 16},
                                          Stem{3, 3, 2, 2, 2, Prim::Conv, 8}, Stem{20, 3, 1, 1, 1, Prim::Conv, 24},
                                          Stem{5, 1, 1, 0, 1, Prim::MatMul, 8}));
 

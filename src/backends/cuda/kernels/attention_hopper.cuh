@@ -36,7 +36,9 @@ class Rings {
   INLINE u32 steps() const { return Config::kSingleStep ? 1 : (Config::keys(p_) + kStepKeys - 1) / kStepKeys; }
   // Items, and the steps of all items together, are counted from this block's first.
   INLINE bool exists(u32 item) const { return blockIdx.x + item * gridDim.x < Config::items(p_); }
-  INLINE QueryBlock place(u32 item) const { return {p_, blockIdx.x + item * gridDim.x, kBlockRows}; }
+  INLINE QueryBlock place(u32 item) const {
+    return {p_, in_order(p_, blockIdx.x + item * gridDim.x, Config::items(p_)), kBlockRows};
+  }
 
   INLINE u32 await_queries(u32 item) const {
     barrier_wait(shared_address(query_buffer(item).landed), item / kQueryStages % 2);

@@ -80,7 +80,7 @@ INLINE u32 pack_pair(float low, float high) {
 // N neighbouring elements, moved by the widest loads and stores that their size allows.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
-  static constexpr bool kPaired = (kSame<T, f16> || kSame<T, bf16>) && N % 2 == 0;
+  static constexpr bool kPaired = (kSame<T, f16> || kSame<T, bf16>)&&N % 2 == 0;
   T at[N];
   INLINE T operator[](int i) const { return at[i]; }
   template <class From>
@@ -127,6 +127,17 @@ INLINE void store_pack(T* to, const From (&values)[N]) {
   Pack<T, N> pack;
   pack.set(values);
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
+}
+
+// The values as they read back once stored.
+template <class T, int N>
+INLINE Vector<float, N> rounded(const float (&values)[N]) {
+  Pack<T, N> pack;
+  pack.set(values);
+  Vector<float, N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result.at[i] = pack[i];
+  return result;
 }
 
 // Programmatic dependent launch. A kernel starts early, reads only constants, and then waits until every earlier

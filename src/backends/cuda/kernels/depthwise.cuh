@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) depthwise(const Operan
   constexpr int kGroups = Config::kChannels / kWidth;
   const Offset height = Config::result_height(p), width = Config::result_width(p);
   const Offset tiles_y = (height + kTileY - 1) / kTileY, tiles_x = (width + kTileX - 1) / kTileX;
-  const Offset thread = Offset(blockIdx.x) * kThreads + threadIdx.x, tile = plain_div(thread, Offset(kGroups));
+  const Offset thread = Offset(in_order(p, blockIdx.x, gridDim.x)) * kThreads + threadIdx.x,
+               tile = plain_div(thread, Offset(kGroups));
   if (tile >= Config::images(p) * tiles_y * tiles_x) return;  // never the block's first thread, which waits
   const int channel = (thread - tile * kGroups) * kWidth;
   const Offset tile_row = plain_div(tile, tiles_x), image = plain_div(tile_row, tiles_y);

@@ -6,15 +6,17 @@
 // thread's accumulators are runs of Epilogue::kWidth neighbours.
 #pragma once
 
+#include "gemm_norm.cuh"
 #include "hopper.cuh"
 
 constexpr int kWidth = Epilogue::kWidth;
 constexpr int kStepBytes = 128;  // of depth
 constexpr int kStageBytes = (kTileRows + kTileColumns) * kStepBytes;
 constexpr int kCluster = kRowBlocks * kColumnBlocks * kSplit;
-constexpr int kSharingBlocks = kRowBlocks * kColumnBlocks;  // that feed each other's stages
-constexpr int kReaders = kAlternate ? 1 : kWarpgroups;      // warpgroups that read each stage
-constexpr int kSlabs = kTileRows / 64 / kReaders;           // of 64 rows, for one warpgroup
+constexpr int kSharingBlocks = kRowBlocks * kColumnBlocks;   // that feed each other's stages
+constexpr int kReaders = kAlternate ? 1 : kWarpgroups;       // warpgroups that read each stage
+constexpr int kSlabs = kTileRows / 64 / kReaders;            // of 64 rows, for one warpgroup
+constexpr bool kGathers = kNormalises && !kReadsStatistics;  // it finds the rows' moments from the stages
 // A chunk is kWidth columns of one row, in one thread.
 constexpr int kChunkRows = 2 * kSlabs, kChunks = kChunkRows * kTileColumns / (4 * kWidth);
 
@@ -39,10 +41,12 @@ struct SharedMemory {
 
 // This block's share of the problem. The blocks of a cluster take neighbouring tiles, or slices of one tile's depth.
 struct Work {
+  const Operands& p;
   int rank, cluster, clusters, row_tiles, tiles, first_step, steps;
 
-  INLINE explicit Work(const Operands& p)
-      : rank(blockIdx.x % kCluster),
+  INLINE explicit Work(const Operands& operands)
+      : p(operands),
+        rank(blockIdx.x % kCluster),
         cluster(blockIdx.x / kCluster),
         clusters(gridDim.x / kCluster),
         row_tiles((rows(p) + kTileRows * kRowBlocks - 1) / (kTileRows * kRowBlocks)),
@@ -57,8 +61,8 @@ struct Work {
   // The first row and column of this block's n-th tile. Tiles run across bands of kBand rows of tiles, so that
   // blocks running together share both operands in L2.
   INLINE int2 corner(int n) const {
-    const u32 tile = cluster + n * clusters, band = tile / (kBand * kColumnTiles),
-              inside = tile % (kBand * kColumnTiles);
+    const u32 tile = in_order(p, cluster + n * clusters, row_tiles * kColumnTiles),
+              band = tile / (kBand * kColumnTiles), inside = tile % (kBand * kColumnTiles);
     const u32 height = kBand == 1 ? 1 : min(kBand, row_tiles - band * kBand);
     return {int((band * kBand + inside % height) * kRowBlocks + row_block()) * kTileRows,
             int(inside / height * kColumnBlocks + column_block()) * kTileColumns};
@@ -105,7 +109,7 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
     const int2 corner = work.corner(n);
     const int row = corner.x + work.column_block() * kShareRows;
     int4 window = window_of(p, row);
-    if (n == 0) wait_for_previous();
+    if (n == 0) wait_for_previous_after(u64(&arguments.input) | u32(kIsConv ? window.y | window.z | window.w : row));
     for (int i = 0; i < work.steps; ++i) {
       const u32 step = work.first_step + i, to = shared.input(stage) + work.column_block() * kShareRows * kStepBytes;
       if (lap > 0) barrier_wait(shared.empty(stage), (lap - 1) & 1);
@@ -151,48 +155,11 @@ struct Cursor {
   }
 };
 
-// The mean and variance of the rows that a thread's accumulators belong to, gathered from the stages while the
-// tensor cores work. The four threads of a row share its elements. Sums are taken about the row's first element,
-// so that a large mean cannot swamp the variance.
-struct RowMoments {
-  float origin[kChunkRows], sum[kChunkRows] = {}, squares[kChunkRows] = {};
-
-  INLINE void gather(u32 first_row, int step) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int row = 0; row < kChunkRows; ++row) {
-      const u32 start = first_row + (row / 2 * 64 + row % 2 * 8) * kStepBytes;
-      if (step == 0) origin[row] = kCentred ? float(load_shared<Element>(start + lane / 4 * 16)) : 0;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int piece = lane % 4 * 2 + half;
-        if (kChannels % 64 != 0 && step * 64 + piece * 8 >= kChannels) continue;
-        const auto values = load_shared<Pack<Element, 8>>(start + (piece ^ lane / 4) * 16);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const float distance = kCentred ? values[i] - origin[row] : values[i];
-          if (kCentred) sum[row] += distance;
-          squares[row] += distance * distance;
-        }
-      }
-    }
-  }
-
-  // The mean, and the factor that gives unit variance.
-  INLINE float2 finish(int row) const {
-    const auto average = [](float part) {
-      return across_threads<4, 1, 32>(part, [](float a, float b) { return a + b; }) * (1.0f / kChannels);
-    };
-    const float shift = kCentred ? average(sum[row]) : 0, variance = average(squares[row]) - shift * shift;
-    return {origin[row] + shift, rsqrtf(op_max(variance, 0.0f) + epsilon())};
-  }
-};
-
 INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cursor& cursor, Sums& sums,
-                     RowMoments& moments) {
+                     RowMoments (&moments)[kChunkRows]) {
   // A short product is unrolled, since the loop's own instructions would take longer than its small wgmmas.
   constexpr int kMostSteps = (kSteps + kSplit - 1) / kSplit;
-  constexpr int kUnroll = kPersistent || kNormalises || kMostSteps > 18 ? 1 : kMostSteps;
+  constexpr int kUnroll = kPersistent || kGathers || kMostSteps > 24 ? 1 : kMostSteps;
   const int warpgroup = warp / 4, slabs = warpgroup % kReaders * kSlabs * 64 * kStepBytes;
   const u64 first_a = matrix_descriptor(shared.input(0) + slabs), first_b = matrix_descriptor(shared.weights(0));
   // Alternating warpgroups take turns on the tensor cores, so that one's epilogue hides behind the other's products.
@@ -213,8 +180,11 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
     mma_commit();
     mma_wait<1>();
     if (step > 0) cursor.release(shared);
-    if constexpr (kNormalises) {
-      moments.gather(shared.input(cursor.stage) + slabs + (warp % 4 * 16 + threadIdx.x % 32 / 4) * kStepBytes, step);
+    if constexpr (kGathers) {
+      const u32 first_row = shared.input(cursor.stage) + slabs + (warp % 4 * 16 + threadIdx.x % 32 / 4) * kStepBytes;
+#pragma unroll
+      for (int row = 0; row < kChunkRows; ++row)
+        moments[row].gather(first_row + (row / 2 * 64 + row % 2 * 8) * kStepBytes, step);
       __syncwarp();
     }
     cursor.advance();
@@ -281,18 +251,32 @@ struct Early {
   Pack<float, kWidth> column_sums;
 };
 
+// A template only so that the branch not taken is not compiled.
+template <class Program = Epilogue>
+INLINE void finish(const Operands& p, int row, int column, bool inside, const Epilogue::Loaded& loaded,
+                   const float (&values)[kWidth]) {
+  if constexpr (kWritesStatistics) {
+    Vector<float, kWidth> stored = {};
+    if (inside) stored = Program::finish(p, row, column, loaded, values);
+    const float2 measured = measure_run(stored);
+    if (inside && threadIdx.x % 4 == 0) result_statistics(p)[(Offset(row) * kColumns + column) / kRun] = measured;
+  } else if (inside) {
+    Program::finish(p, row, column, loaded, values);
+  }
+}
+
 INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, int warp) {
   // As many chunks as registers allow read their other operands before the products, and the rest that far ahead.
   constexpr int kColumnBytes = Epilogue::kColumnBytes + (kCentred ? 4 * kWidth : 0);
+  constexpr int kNormRegisters = kNormalises || kWritesStatistics ? 3 * kChunkRows + 4 : 0;
   constexpr int kFitting =
-      (kSpareRegisters * 4 - kColumnBytes) / (Epilogue::kOtherBytes + kColumnBytes / kChunkRows + 1);
+      ((kSpareRegisters - kNormRegisters) * 4 - kColumnBytes) / (Epilogue::kOtherBytes + kColumnBytes / kChunkRows + 1);
   constexpr int kAhead = kFitting < 1 ? 1 : kFitting < kChunks ? kFitting : kChunks;
   constexpr bool kWholeColumns = kColumns % (kTileColumns * kColumnBlocks) == 0;
   const int warpgroup = warp / 4, lane = threadIdx.x % 32;
   const Exchange exchange{shared, work.rank, warp};
   Cursor cursor{.refills = work.tiles * work.steps - kStages};
   if (kAlternate && warpgroup > 0) cursor.skip(work.steps);
-  wait_for_previous();
   for (int n = kAlternate ? warpgroup : 0; n < work.tiles; n += kAlternate ? kWarpgroups : 1) {
     const int2 corner = work.corner(n);
     const int first_row = corner.x + warpgroup % kReaders * kSlabs * 64 + warp % 4 * 16 + lane / 4;
@@ -307,21 +291,31 @@ INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, in
       return early;
     };
 
+    if (n < kWarpgroups) wait_for_previous_after(any_address(p) | u32(first_row | corner.y));
     Early early[kChunks];
 #pragma unroll
     for (int chunk = 0; chunk < kAhead; ++chunk) {
       if (exchange.owns(chunk)) early[chunk] = load(chunk);
     }
     Sums sums;
-    RowMoments gathered;
+    RowMoments gathered[kChunkRows];
+    float2 moments[kChunkRows];
+    const auto finish_moments = [&] {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunkRows; ++chunk) moments[chunk] = gathered[chunk].finish();
+    };
+#pragma unroll
+    for (int chunk = 0; kReadsStatistics && chunk < kChunkRows; ++chunk) {
+      gathered[chunk].read(input_statistics(p) + i64(has_row(chunk) ? row(chunk) : rows(p) - 1) * (kChannels / kRun));
+    }
+    if constexpr (kReadsStatistics) finish_moments();
     multiply(work, shared, warp, n, cursor, sums, gathered);
     if constexpr (kAlternate) cursor.skip(work.steps);
     if constexpr (kSplit > 1) exchange.send_parts(sums);
-    float2 moments[kChunkRows];
+    if constexpr (kGathers) finish_moments();
 #pragma unroll
-    for (int chunk = 0; kNormalises && chunk < kChunkRows; ++chunk) {
-      moments[chunk] = gathered.finish(chunk);
-      if (moments_of(p) != nullptr && column(0) == 0 && has_row(chunk)) moments_of(p)[row(chunk)] = moments[chunk];
+    for (int chunk = 0; kWritesMoments && chunk < kChunkRows; ++chunk) {
+      if (work.rank % kSplit == 0 && column(0) == 0 && has_row(chunk)) moments_of(p)[row(chunk)] = moments[chunk];
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -334,9 +328,8 @@ INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, in
           const float2 of_row = moments[chunk % kChunkRows];
           values[i] = (kCentred ? values[i] - of_row.x * early[chunk].column_sums[i] : values[i]) * of_row.y;
         }
-        if (has_row(chunk) && (kWholeColumns || column(chunk) < kColumns)) {
-          Epilogue::finish(p, row(chunk), column(chunk), early[chunk].loaded, values);
-        }
+        finish(p, row(chunk), column(chunk), has_row(chunk) && (kWholeColumns || column(chunk) < kColumns),
+               early[chunk].loaded, values);
       }
       if (chunk + kAhead < kChunks && exchange.owns(chunk + kAhead)) early[chunk + kAhead] = load(chunk + kAhead);
     }

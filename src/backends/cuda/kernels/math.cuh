@@ -103,17 +103,16 @@ INLINE float quick_tanh(float x) {
   return fabsf(x) < 0.01f ? x : away_from_zero;
 }
 
-// The exact GELU is max(x, 0) - |x| Q(|x|), where Q is the normal distribution's tail. The polynomial is a
-// weighted minimax fit of log2 Q on [0, 6], and leaves an error under 5e-7.
+// The exact GELU, from the tail Q of the normal distribution. The polynomial is a weighted minimax fit of log2 Q on
+// [0, 6] that keeps falling beyond, and it leaves an error under 1e-5.
 INLINE float quick_gelu(float x) {
-  const float t = fminf(fabsf(x), 6.0f);
-  float log_tail = 3.0016078e-05f * t - 0.00072614646f;
-  log_tail = log_tail * t + 0.0078850874f;
-  log_tail = log_tail * t - 0.0530355f;
-  log_tail = log_tail * t - 0.45908783f;
-  log_tail = log_tail * t - 1.1510985f;
-  log_tail = log_tail * t - 1.0000017f;
-  return op_max(x, 0.0f) - t * quick_exp2(log_tail);
+  const float t = fabsf(x);
+  float log_tail = -0.00032589715f * t + 0.0060453972f;
+  log_tail = log_tail * t - 0.049518297f;
+  log_tail = log_tail * t - 0.461839f;
+  log_tail = log_tail * t - 1.1503823f;
+  const float tail = quick_exp2(log_tail * t - 1.000029f);
+  return x * (x < 0 ? tail : 1 - tail);
 }
 
 // Index arithmetic, as in ir/expr.hpp.

@@ -1,0 +1,73 @@
+// The parts of a layer or RMS norm that gemm.cuh does beside its products. The four threads of a quad share a row.
+#pragma once
+
+#include "hopper.cuh"
+#include "reduce.cuh"
+
+INLINE float quad_sum(float part) {
+  return across_threads<4, 1, 32>(part, [](float a, float b) { return a + b; });
+}
+
+// The mean and standard deviation of a run of columns, of which each thread of the quad holds a quarter.
+template <int Width>
+INLINE float2 measure_run(const Vector<float, Width>& values) {
+  float sum = 0, squares = 0;
+#pragma unroll
+  for (int i = 0; i < Width; ++i) sum += values[i];
+  const float mean = quad_sum(sum) * (1.0f / kRun);
+#pragma unroll
+  for (int i = 0; i < Width; ++i) squares += (values[i] - mean) * (values[i] - mean);
+  float deviation = quad_sum(squares) * (1.0f / kRun);
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(deviation));
+  return {mean, deviation};
+}
+
+// One thread's share of a row's moments. Sums are taken about a value from the row, so that a large mean cannot swamp
+// the variance.
+struct RowMoments {
+  float origin = 0, sum = 0, squares = 0;
+
+  INLINE void add(float value) {
+    const float distance = kCentred ? value - origin : value;
+    if (kCentred) sum += distance;
+    squares += distance * distance;
+  }
+
+  // From the row's swizzled 128 bytes in one stage.
+  INLINE void gather(u32 start, int step) {
+    const int lane = threadIdx.x % 32;
+    if (kCentred && step == 0) origin = load_shared<Element>(start + lane / 4 * 16);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int piece = lane % 4 * 2 + half;
+      if (kChannels % 64 != 0 && step * 64 + piece * 8 >= kChannels) continue;
+      const auto values = load_shared<Pack<Element, 8>>(start + (piece ^ lane / 4) * 16);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) add(values[i]);
+    }
+  }
+
+  // From the statistics of the row's runs, two at a time where they pair up.
+  INLINE void read(const float2* runs) {
+    constexpr int kRuns = kChannels / kRun, kAtOnce = kRuns % 2 == 0 ? 2 : 1;
+    if (kCentred) origin = runs[0].x;
+#pragma unroll 4
+    for (int first = 0; first < kRuns; first += 4 * kAtOnce) {
+      const int run = first + threadIdx.x % 4 * kAtOnce;
+      const bool exists = kRuns % (4 * kAtOnce) == 0 || run < kRuns;
+      const auto values = load_pack<2 * kAtOnce>(&runs[exists ? run : 0].x);
+#pragma unroll
+      for (int i = 0; i < 2 * kAtOnce; i += 2) {
+        add(exists ? values[i] : origin);
+        squares += exists ? values[i + 1] * values[i + 1] : 0;
+      }
+    }
+  }
+
+  // The mean, and the factor that gives unit variance.
+  INLINE float2 finish() const {
+    constexpr float kWeight = (kReadsStatistics ? kRun : 1) / float(kChannels);
+    const float shift = kCentred ? quad_sum(sum) * kWeight : 0, variance = quad_sum(squares) * kWeight - shift * shift;
+    return {origin + shift, rsqrtf(op_max(variance, 0.0f) + epsilon())};
+  }
+};
