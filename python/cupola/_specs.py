@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cupola._errors import InvalidArgumentError
+from cupola._errors import InvalidArgumentError, UnsupportedError
 
 
 class dtype(enum.Enum):  # noqa: N801 - Torch-TensorRT's spelling
@@ -113,6 +113,8 @@ class Input:
 
     @classmethod
     def from_tensor(cls, tensor: torch.Tensor) -> "Input":
+        if tensor.layout != torch.strided:
+            raise UnsupportedError(f"an input has the layout {tensor.layout}; only dense tensors are supported")
         layout = _CHANNELS_LAST.get(tensor.dim(), torch.contiguous_format)
         if tensor.is_contiguous() or not tensor.is_contiguous(memory_format=layout):
             layout = torch.contiguous_format

@@ -61,7 +61,7 @@ Value norm(Call& c, Value x, const std::vector<int>& axes) {
   if (!of_matrix && !named) return vector_norm(x, order, axes);
   if (std::abs(order) == 2) fail(ErrorKind::Unsupported, "norms that need singular values are not supported");
   const size_t summed = std::abs(order) == 1 ? 0 : 1;
-  return reduce(order > 0 ? Op::Max : Op::Min, sum(magnitude(x), {axes.at(summed)}), {axes.at(1 - summed)});
+  return vector_norm(sum(magnitude(x), {axes.at(summed)}), order * kInfinity, {axes.at(1 - summed)});
 }
 
 Value matrix_norm(Call& c) {

@@ -19,6 +19,12 @@ Value rounds_up(Value remainder, Value divisor) {
   return differs(remainder, 0) & differs(less(remainder, 0), less(divisor, 0));
 }
 
+// Of nothing, it is zero.
+Value largest_magnitude(Value x, const std::vector<int>& axes) {
+  const Value largest = reduce(Op::Max, magnitude(x), axes);
+  return provably_less_equal(1, count_along(x, axes)) ? largest : maximum(largest, 0);
+}
+
 Value batched(Value x, const Shape& batch) {
   const Shape matrix = sizes_between(x, x.rank() - 2, x.rank());
   return reshape(expand(x, joined(batch, matrix)), joined({element_count(batch)}, matrix));
@@ -207,7 +213,8 @@ Value mean(Value x, const std::vector<int>& axes) {
 Value vector_norm(Value x, double order, const std::vector<int>& axes) {
   if (order == 0) return sum(cast(differs(x, 0), x.dtype()), axes);
   if (order == 2) return unary(Op::Sqrt, sum(square(x), axes));
-  if (order == kInfinity || order == -kInfinity) return reduce(order > 0 ? Op::Max : Op::Min, magnitude(x), axes);
+  if (order == kInfinity) return largest_magnitude(x, axes);
+  if (order == -kInfinity) return reduce(Op::Min, magnitude(x), axes);
   return power(sum(power(magnitude(x), order), axes), 1 / order);
 }
 

@@ -285,6 +285,7 @@ FAMILIES = {
     # torch.export keeps these for one size only.
     "static": [
         *words("torch.linalg.norm(x, @@, (1, 2))", "'fro' 1 -torch.inf"),
+        *words("torch.linalg.norm(x[:, :0, :0], @@, (1, 2))", "1 torch.inf"),
         *words("x.@@", "view(-1,8) mT.reshape(6,-1) take_along_dim(ids[:1],2) unbind()"),
         "torch.fake_quantize_per_tensor_affine(x.float(), 0.11, 3, 0, 15)",
         "torch.fake_quantize_per_channel_affine(x.float(), channel.float().abs() + 0.1, picks.int(), 1, -8, 7)",

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import cupola
 from cupola import accuracy
-from operator_cases import BATCHED, FAMILIES, make_inputs
+from operator_cases import BATCHED, FAMILIES, make_inputs, words
 
 
 def evaluate(case, tensors):
@@ -67,3 +67,24 @@ def test_with_a_dynamic_size(device, family):
     fast = cupola.compile(program, inputs=[tensors], check=False)
     for size in (3, 8):
         assert_all_match(fast, FAMILIES[family], make_inputs(torch.float32, device, size))
+
+
+def test_windows_with_dynamic_image_sizes(device):
+    cases = [
+        *words("F.max_pool2d(x, @@)", "3,2,1 (3,2),2,1,ceil_mode=True 2,1,1,2 3,2,1,return_indices=True"),
+        *words("F.avg_pool2d(x, @@)", "3,2,1,True 4,3,1,True,False"),
+        *words("F.adaptive_avg_pool2d(x, @@)", "1 (3,4) (9,23)"),
+        *words("F.interpolate(x, @@)", "scale_factor=2 scale_factor=1.5 (5,23)"),
+        *words("F.interpolate(x, (x.shape[3], 9), mode='@@')", "bilinear bicubic"),
+        *words("F.pad(x, (2, 3, 1, -1), '@@')", "constant reflect replicate"),
+        "F.conv_transpose2d(x, kernel[..., 0], stride=(2, 3), padding=1, output_padding=1)",
+        "F.conv2d(x, kernel[..., 0], stride=2, dilation=(1, 2), padding=1)",
+        "F.group_norm(x, 2).roll((1, -2), (2, 3))[..., 1::2]",
+    ]
+    kernel = make_inputs(torch.float32, device)["kernel"]
+    example = {"x": torch.randn(2, 4, 17, 20, device=device), "kernel": kernel}
+    shapes = {"x": dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC), "kernel": None}
+    program = torch.export.export(Cases(cases), (example,), dynamic_shapes=[shapes])
+    fast = cupola.compile(program, inputs=[example], check=False)
+    for size in ((17, 20), (11, 26), (29, 14)):
+        assert_all_match(fast, cases, {"x": torch.randn(2, 4, *size, device=device), "kernel": kernel})

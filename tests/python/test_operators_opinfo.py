@@ -19,6 +19,10 @@ pytestmark = pytest.mark.slow
 EVERYTHING = os.environ.get("CUPOLA_ALL_SAMPLES") == "1"
 # Their values are random or unspecified, so there is nothing to compare.
 UNREPEATABLE = re.compile(r"rand|empty|resize|jiterator|^(normal|uniform|bernoulli|exponential|multinomial)")
+# Eager leaves the order of equal elements open, and only float32 samples have none.
+TIED = ("sort", "argsort", "topk", "kthvalue")
+# Their end points are sums that cancel almost exactly, so the order of the additions decides every digit.
+CANCELLING = ("signal.windows.blackman", "signal.windows.nuttall")
 
 
 class Samples(torch.nn.Module):
@@ -66,6 +70,7 @@ def test_samples_match_or_are_refused(device, dtype):
 
     chance = random.Random(str(dtype))
     entries = [e for e in op_db if dtype in e.supported_dtypes(device) and not UNREPEATABLE.search(e.full_name)]
+    entries = [e for e in entries if e.name not in CANCELLING and (dtype == torch.float32 or e.name not in TIED)]
     entries = entries if EVERYTHING else chance.sample(entries, 40)
     matched, problems = 0, []
     for entry in entries:
