@@ -127,6 +127,30 @@ HELD_OUT = (
     Case("llama-1", _llama, (1, 200), torch.bfloat16, vocabulary=32000),
     Case("whisper-1", _whisper_encoder, (1, 80, 3000)),
 )
+# For finding what is slow beyond the table, so that the held-out cases can stay untouched.
+OTHERS = (
+    Case("mobilenet-8", _vision("mobilenet_v3_large"), (8, 3, 224, 224)),
+    Case("densenet-2", _vision("densenet121"), (2, 3, 256, 256)),
+    Case("regnet-4", _vision("regnet_y_800mf"), (4, 3, 224, 224)),
+    Case("resnet18-fp32", _vision("resnet18"), (4, 3, 224, 224), torch.float32),
+    Case("distilbert-fp32", _transformer("DistilBertModel"), (2, 96), torch.float32, vocabulary=30522),
+    Case(
+        "qwen-4",
+        _transformer(
+            "Qwen2Model",
+            hidden_size=896,
+            intermediate_size=4864,
+            num_hidden_layers=8,
+            num_attention_heads=14,
+            num_key_value_heads=2,
+            vocab_size=8000,
+            use_cache=False,
+        ),
+        (4, 96),
+        torch.bfloat16,
+        vocabulary=8000,
+    ),
+)
 # The five architectures of BATCH_ONE with few, narrow layers.
 SMALL = (
     Case("resnet-small", _small_resnet, (2, 3, 64, 64)),
@@ -149,5 +173,5 @@ SMALL = (
 # With these weights the accuracy rule never allows more in float16, and dropping any one block costs more.
 LOOSEST_FLOAT16_BOUND = 0.03
 
-SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "held-out": HELD_OUT, "small": SMALL}
+SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "held-out": HELD_OUT, "others": OTHERS, "small": SMALL}
 CASES = {case.name: case for suite in SUITES.values() for case in suite}

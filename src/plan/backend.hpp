@@ -40,6 +40,8 @@ struct Tactic {
   std::function<std::shared_ptr<const Kernel>()> build;
   // Too slow to be worth timing: it runs once to check the others, and wins only where none of them works.
   bool reference_only = false;
+  // Worth building only for a group that the model repeats many times.
+  bool long_shot = false;
 };
 
 // A kernel with its memory.

@@ -41,6 +41,8 @@ std::string summary_of(const Contest& contest) {
   return line;
 }
 
+constexpr size_t kManyRepeats = 6;
+
 // Takes a schedule's distinct groups from lists of tactics to one kernel each.
 class Tuner {
  public:
@@ -74,7 +76,10 @@ class Tuner {
       if (contest.winner >= 0 && contest.candidates[contest.winner].kernel) continue;
       contest.winner = -1;
       const int jobs = needs_trials(contest) ? static_cast<int>(contest.candidates.size()) : 0;
-      for (int id = 0; id < jobs; ++id) entrants.push_back({&contest, id});
+      for (int id = 0; id < jobs; ++id) {
+        if (!contest.candidates[id].tactic.long_shot || contest.steps.size() >= kManyRepeats)
+          entrants.push_back({&contest, id});
+      }
       if (jobs == 0) entrants.push_back({&contest, kWithoutTrials});
     }
     build_all(entrants);

@@ -12,8 +12,8 @@ namespace cupola {
 namespace {
 
 constexpr double kBudgetSeconds = 2;
-constexpr size_t kMostRunnersUp = 4;
-constexpr double kRunnerUpRatio = 1.25;
+constexpr size_t kMostRunnersUp = 12;
+constexpr double kRunnerUpRatio = 1.4;
 // A gain below this share of the whole is taken for noise.
 constexpr double kLeastGain = 0.001;
 

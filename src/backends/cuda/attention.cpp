@@ -75,6 +75,7 @@ std::vector<MmaTiling> mma_tilings(const Problem& problem, const AttentionCore& 
   if (fits_in_waves(32, 2)) {
     offer(2, 8, 4);
     offer(2, 4, 4);
+    offer(2, 2, 4);
   }
   if (!fits_in_waves(16, 2)) {
     if (fits_in_waves(64, 2)) offer(4, 2, 4);

@@ -127,8 +127,8 @@ void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& t
   for (const Operand* operand : {&core->q, &core->k, &core->v}) {
     if (!fits_tensor_map(problem.group, *operand) || panels(*operand) > 2) return;
   }
-  // Smaller problems are a matter of latency, which splitting the keys serves better.
-  if (evaluate(query_blocks(*core, 32), problem.hints) <= problem.gpu.multiprocessors) return;
+  // Small problems are a matter of latency, for which only the smallest blocks can compete.
+  const bool is_small = evaluate(query_blocks(*core, 32), problem.hints) <= problem.gpu.multiprocessors;
 
   const int query_tiles = divide_up(evaluate(core->q.shape[1], problem.hints), kGroupRows);
   std::vector<Tiling> tilings;
@@ -143,6 +143,11 @@ void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& t
                          return std::make_shared<HopperAttention>(gpu, group, *tiling);
                        }});
   };
+  if (is_small) {
+    offer(1, 2, 256);
+    offer(1, 2, 128);
+    return;
+  }
   offer(4, 4, 256);
   offer(4, 4, 128);
   offer(2, 4, 128);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <map>
 
 #include "backends/cuda/hopper.hpp"
@@ -23,23 +22,42 @@ int shared_limit(const Gpu& gpu, int blocks) { return (gpu.max_shared_bytes + 10
 // Each of the four schedulers has 16,384 registers for its warps.
 int register_limit(int warps) { return std::min(255, static_cast<int>(16384 / 32 / up(warps, 4) / 8 * 8)); }
 
-// In clock cycles. The rates were fitted to timings on an H100.
+// The slowest of several rates that overlap, but not perfectly.
+double bottleneck(std::initializer_list<double> cycles) {
+  double sum = 0;
+  for (const double part : cycles) sum += std::pow(part, 6);
+  return std::pow(sum, 1.0 / 6);
+}
+
+// Clock cycles beyond a fixed start, in a chain of such kernels. The constants are a least-squares fit to 2,600
+// timings of 41 products on an H100; the best of the model's first eight was on average 2% behind the best of all.
 double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) {
   const double rows = config.rows, columns = config.columns;
-  const auto tiles = static_cast<double>(up(size.rows, config.rows * config.row_blocks) *
-                                         up(size.columns, config.columns * config.column_blocks) * config.cluster());
-  const double usable = config.cluster() > 2 ? gpu.multiprocessors / 16 * 16 : gpu.multiprocessors;
+  const auto tiles = static_cast<double>(config.tiles(size.rows, size.columns));
+  // A cluster stays within a group of about 16 multiprocessors.
+  const int usable = config.cluster() > 2 ? gpu.multiprocessors / 16 * (16 / config.cluster() * config.cluster())
+                                          : gpu.multiprocessors;
   const double waves = std::ceil(tiles / usable), steps = static_cast<double>(up(size.steps, config.split));
-  const double tensor = rows * columns / 32, shared = rows / 64 * (64 + columns) + (rows + columns) / 2,
-               arriving = 2 * (rows + columns);
-  const double l2 = tiles * steps * (rows / config.column_blocks + columns / config.row_blocks) * kSwizzleBytes / 4500;
-  const double products = std::max(waves * steps * std::max({tensor, shared, arriving, 170.0}), l2);
-  const double epilogue = rows * columns * static_cast<double>(size.epilogue_bytes) / 32 / config.split;
-  const double exchange = config.split > 1 ? 600 + rows * columns * 4 / 32 : 0;
-  const bool overlaps = config.alternate || config.resident_blocks(gpu) > 1;
-  const double tail = (epilogue + exchange) * (overlaps ? 1 : waves);
-  return std::max(products, waves * epilogue) + tail + (config.resident_blocks(gpu) > 1 ? 0 : 600) +
-         (config.cluster() > 1 ? 40 * config.cluster() : 0) + 2000;
+  const bool has_room = 2 * tiles <= gpu.multiprocessors;
+  const bool shares = !has_room && config.resident_blocks(gpu) > 1 && config.persistent_blocks == 0;
+  const bool starts_early = has_room || shares;
+
+  const double preloaded = starts_early ? std::min(config.stages / steps, 1.0) / waves : 0;
+  const double tensor = rows * columns / 35, shared = rows * (64 + columns) / 80,
+               arriving = 1.5 * (rows + columns * (1 - preloaded));
+  const double refill = steps * waves > config.stages ? 540.0 / config.stages : 0;
+  // Unless they are spread, two blocks of a kernel land on one multiprocessor while others have none.
+  const double crowding = shares && waves == 1 ? (config.spread ? 1.1 : 1.8) : 1;
+  const double l2 = tiles * steps * (rows / std::pow(config.column_blocks, 0.77) + columns / config.row_blocks) / 52;
+  const double products =
+      bottleneck({waves * steps * crowding * bottleneck({tensor, shared, arriving, refill, 134}), l2});
+
+  const double epilogue =
+      rows * columns / config.split * static_cast<double>(size.epilogue_bytes) / (config.width() == 8 ? 24 : 19);
+  const double exchange = config.split > 1 ? 860 + rows * columns / 4.2 : 0;
+  // The fit cannot tell alternating warpgroups apart, yet one of them is usually the best of a large product.
+  return products + waves * epilogue * (config.alternate ? 0.8 : 1) + exchange + (starts_early ? 0 : 615) +
+         88 * (config.cluster() - 1);
 }
 
 struct Team {
@@ -73,7 +91,7 @@ constexpr std::array<Cluster, 11> kClusters = {{{1, 1, 1},
 
 // Adds the config with as many stages as fit beside one other block, and alone.
 void add_with_stages(const Gpu& gpu, const GemmSize& size, GemmConfig config, std::vector<GemmConfig>& configs) {
-  const int64_t tiles = config.blocks(gpu, size.rows, size.columns);
+  const int64_t tiles = config.tiles(size.rows, size.columns);
   const bool many_waves = tiles > gpu.multiprocessors * int64_t{config.alternate ? 1 : 2};
   if (many_waves ? config.cluster() > 2 || config.split > 1 : config.alternate) return;
   int previous_stages = 0;
@@ -92,6 +110,10 @@ void add_with_stages(const Gpu& gpu, const GemmSize& size, GemmConfig config, st
       continue;
     previous_stages = config.stages;
     configs.push_back(config);
+    if (blocks == 2 && tiles <= gpu.multiprocessors && 2 * tiles > gpu.multiprocessors) {
+      configs.push_back(config);
+      configs.back().spread = true;
+    }
   }
 }
 
@@ -122,8 +144,8 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
 }  // namespace
 
 std::string GemmConfig::name() const {
-  return fmt::format("hopper-{}x{}-{}{}-c{}x{}x{}-s{}-p{}", rows, columns, alternate ? 'a' : 'w', warpgroups,
-                     row_blocks, column_blocks, split, stages, persistent_blocks);
+  return fmt::format("hopper-{}x{}-{}{}-c{}x{}x{}-s{}-p{}{}", rows, columns, alternate ? 'a' : 'w', warpgroups,
+                     row_blocks, column_blocks, split, stages, persistent_blocks, spread ? "-spread" : "");
 }
 
 int GemmConfig::shared_bytes() const {
@@ -150,26 +172,37 @@ int GemmConfig::spare_registers(const Gpu& gpu) const {
   return limit - accumulators() - kWorkingRegisters;
 }
 
-int64_t GemmConfig::blocks(const Gpu& gpu, int64_t problem_rows, int64_t problem_columns) const {
-  const int64_t clusters = up(problem_rows, rows * row_blocks) * up(problem_columns, columns * column_blocks);
-  return cluster() * (persistent_blocks > 0
-                          ? std::min<int64_t>(clusters, gpu.multiprocessors * persistent_blocks / cluster())
-                          : clusters);
+int64_t GemmConfig::tiles(int64_t problem_rows, int64_t problem_columns) const {
+  return cluster() * up(problem_rows, int64_t{rows} * row_blocks) *
+         up(problem_columns, int64_t{columns} * column_blocks);
 }
 
-std::vector<GemmConfig> promising_configs(const Gpu& gpu, const GemmSize& size) {
+Grid GemmConfig::grid(const Gpu& gpu, int64_t problem_rows, int64_t problem_columns) const {
+  const auto filling = [&](int on_each) { return int64_t{gpu.multiprocessors * on_each / cluster()} * cluster(); };
+  int64_t blocks = tiles(problem_rows, problem_columns);
+  if (persistent_blocks > 0) blocks = std::min(blocks, filling(persistent_blocks));
+  if (spread) blocks = std::max(blocks, filling(1));
+  return {{static_cast<unsigned>(blocks), 1, 1},
+          static_cast<unsigned>(threads()),
+          static_cast<unsigned>(spread ? shared_limit(gpu, 2) : shared_bytes()),
+          static_cast<unsigned>(cluster())};
+}
+
+std::vector<GemmConfig> promising_configs(const Gpu& gpu, const GemmSize& size, size_t count) {
   std::multimap<double, GemmConfig> ranked;
   for (const GemmConfig& config : legal_configs(gpu, size)) ranked.emplace(estimate(gpu, size, config), config);
-  const char* sweep = std::getenv("CUPOLA_SWEEP");
-  const size_t count = sweep ? std::atoi(sweep) : 8;
-  std::vector<GemmConfig> best;
-  // The model is rough, so no one kind of cluster may crowd out the rest.
-  std::map<std::array<int, 4>, size_t> of_kind;
+  // The model is rough, so each further config of one tile and kind goes to the back by a few percent.
+  std::multimap<double, GemmConfig> varied;
+  std::map<std::array<int, 4>, int> of_tile;
+  std::map<std::array<int, 4>, int> of_kind;
   for (const auto& [cycles, config] : ranked) {
-    if (best.size() == count) break;
-    if (++of_kind[{config.alternate, config.row_blocks, config.column_blocks, config.split > 1}] <= (count + 3) / 4)
-      best.push_back(config);
+    const int same_tile = of_tile[{config.rows, config.columns, config.alternate, config.split}]++;
+    const int same_kind = of_kind[{config.alternate, config.spread, config.split > 1, config.resident_blocks(gpu)}]++;
+    varied.emplace(cycles * (1 + 0.04 * same_tile + 0.02 * same_kind), config);
   }
+  std::vector<GemmConfig> best;
+  for (auto entry = varied.begin(); entry != varied.end() && best.size() < count; ++entry)
+    best.push_back(entry->second);
   return best;
 }
 

@@ -28,6 +28,8 @@ struct GemmConfig {
   int row_blocks = 1, column_blocks = 1, split = 1;
   int stages = 2;
   int persistent_blocks = 0;  // on each multiprocessor, looping over the tiles; 0 launches a block for each tile
+  // Idle blocks fill the grid, so that each multiprocessor holds one block of this kernel and one of the next.
+  bool spread = false;
 
   std::string name() const;
   int cluster() const { return row_blocks * column_blocks * split; }
@@ -40,10 +42,11 @@ struct GemmConfig {
   // The blocks for which a multiprocessor's registers must suffice. The next kernel's count too, where it can fit.
   int resident_blocks(const Gpu& gpu) const;
   int spare_registers(const Gpu& gpu) const;
-  int64_t blocks(const Gpu& gpu, int64_t problem_rows, int64_t problem_columns) const;
+  int64_t tiles(int64_t problem_rows, int64_t problem_columns) const;  // one for each block, were none persistent
+  Grid grid(const Gpu& gpu, int64_t problem_rows, int64_t problem_columns) const;
 };
 
-// The few that a model of the machine expects to be fastest, best first.
-std::vector<GemmConfig> promising_configs(const Gpu& gpu, const GemmSize& size);
+// Those that a model of the machine expects to be fastest, best first.
+std::vector<GemmConfig> promising_configs(const Gpu& gpu, const GemmSize& size, size_t count);
 
 }  // namespace cupola::cuda

@@ -146,6 +146,7 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   constant("kSplit", config.split);
   constant("kStages", config.stages);
   constant("kPersistent", config.persistent_blocks);
+  constant("kSpread", config.spread ? 1 : 0);
   constant("kThreads", config.threads());
   constant("kResidentBlocks", config.resident_blocks(gpu));
   constant("kClaimedRegisters", config.claimed_registers());
@@ -206,7 +207,8 @@ class GemmKernel final : public CudaKernel {
         group_(group),
         product_(product),
         config_(config),
-        function_(compile(gpu, gemm_source(gpu, group, product, config), "gemm", config.shared_bytes())) {}
+        function_(compile(gpu, gemm_source(gpu, group, product, config), "gemm",
+                          static_cast<int>(config.grid(gpu, 1, 1).shared_bytes))) {}
 
   std::optional<Packing> packing(int slot) const override {
     return slot == product_.weight_slot ? std::optional(pack_weights(product_, config_.width())) : std::nullopt;
@@ -223,11 +225,7 @@ class GemmKernel final : public CudaKernel {
     add_operands(arguments, group_, launcher, call);
     arguments.add(call.upcoming.data());
     arguments.add(static_cast<uint32_t>(call.upcoming.size() / 16 * 16));
-    const Grid grid{{static_cast<unsigned>(config_.blocks(gpu_, rows, product_.columns)), 1, 1},
-                    static_cast<unsigned>(config_.threads()),
-                    static_cast<unsigned>(config_.shared_bytes()),
-                    static_cast<unsigned>(config_.cluster())};
-    launcher.launch(*function_, grid, arguments);
+    launcher.launch(*function_, config_.grid(gpu_, rows, product_.columns), arguments);
   }
 
  private:
@@ -261,10 +259,13 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
                       epilogue_bytes(group),
                       product->norm && product->statistics_slot < 0,
                       group.statistics.has_value()};
-  for (const GemmConfig& config : promising_configs(problem.gpu, size)) {
-    tactics.push_back({config.name(), [gpu = problem.gpu, &group, product, config] {
-                         return std::make_shared<GemmKernel>(gpu, group, *product, config);
-                       }});
+  constexpr size_t kAlwaysTimed = 8, kWithLongShots = 24;
+  size_t rank = 0;
+  for (const GemmConfig& config : promising_configs(problem.gpu, size, kWithLongShots)) {
+    const auto build = [gpu = problem.gpu, &group, product, config] {
+      return std::make_shared<GemmKernel>(gpu, group, *product, config);
+    };
+    tactics.push_back({.name = config.name(), .build = build, .long_shot = rank++ >= kAlwaysTimed});
   }
 }
 

@@ -57,7 +57,8 @@ void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
       const auto loops = build_loop_kernel({gpu, norm_first ? halves->first : halves->second, sizes});
       return std::make_shared<TwoKernels>(norm_first ? loops : product, norm_first ? product : loops, between);
     };
-    tactics.push_back({norm_first ? "norm+" + tactic.name : tactic.name + "+statistics", build, tactic.reference_only});
+    tactics.push_back({norm_first ? "norm+" + tactic.name : tactic.name + "+statistics", build, tactic.reference_only,
+                       tactic.long_shot});
   }
 }
 

@@ -101,8 +101,9 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
         subject.define(test_case);
         for (const Step& step : subject.schedule.steps) {
           auto& of_step = subject.candidates.emplace_back();
-          for (Tactic& tactic : gpu_->tactics(step.group, subject.model.runs[0]))
-            of_step.push_back({std::move(tactic)});
+          for (Tactic& tactic : gpu_->tactics(step.group, subject.model.runs[0])) {
+            if (!tactic.long_shot) of_step.push_back({std::move(tactic)});
+          }
           for (Candidate& candidate : of_step) candidates.push_back(&candidate);
         }
       } catch (const std::exception& error) {

@@ -87,8 +87,9 @@ INLINE int4 window_of(const Operands& p, u32 row) {
           int(line / u32(output_height(p)))};
 }
 
-INLINE void prefetch_upcoming(const Arguments& arguments) {
-  const u32 share = (arguments.upcoming_bytes / gridDim.x + 127) / 128 * 128, start = blockIdx.x * share;
+INLINE void prefetch_upcoming(const Arguments& arguments, const Work& work) {
+  const u32 blocks = kSpread ? work.row_tiles * Work::kColumnTiles * kCluster : gridDim.x;
+  const u32 share = (arguments.upcoming_bytes / blocks + 127) / 128 * 128, start = blockIdx.x * share;
   if (start < arguments.upcoming_bytes)
     prefetch_to_l2(arguments.upcoming + start, min(share, arguments.upcoming_bytes - start));
 }
@@ -102,7 +103,7 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
   prefetch_tensor_map(arguments.input);
   for (int step = 0; step < early; ++step)
     load_weights(p, work, shared, step, work.corner(0).y, work.first_step + step);
-  prefetch_upcoming(arguments);
+  prefetch_upcoming(arguments, work);
 
   int stage = 0, lap = 0;
   for (int n = 0; n < work.tiles; ++n) {
@@ -343,6 +344,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Work work(arguments.operands);
   const int warp = warp_index();
   let_next_start();
+  if (kSpread && work.cluster >= work.row_tiles * Work::kColumnTiles) return wait_for_previous();
   if (threadIdx.x < kStages) {
     barrier_init(shared.full(threadIdx.x), 1);
     barrier_init(shared.empty(threadIdx.x), 4 * kReaders * kSharingBlocks);
