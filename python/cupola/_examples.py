@@ -85,7 +85,10 @@ class Examples:
                 if size != tensor.shape[axis]:
                     tensor = tensor.index_select(axis, torch.arange(size, device=self.device) % tensor.shape[axis])
             # A copy, because export takes one tensor that is given twice for a promise that it always will be.
-            leaves.append(tensor.clone(memory_format=spec.format))
+            # It keeps the example's layout, which decides whether a reshape of it is a view.
+            leaves.append(
+                tensor.clone(memory_format=torch.preserve_format if tensor.shape == leaf.shape else spec.format)
+            )
         inputs: Inputs = pytree.tree_unflatten(leaves, self.structure)
         return inputs
 

@@ -8,6 +8,11 @@ def device(request):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-graphs", type=int, default=80, help="how many random graphs to compare with eager")
+    parser.addoption("--random-seed", type=int, default=0, help="the seed of the first random graph")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
