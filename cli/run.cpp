@@ -151,8 +151,7 @@ void run(Arguments& arguments) {
   Inputs given(engine);
   given.read(arguments.inputs);
   const std::vector<cupola_tensor> inputs = given.views();
-  const std::vector<Tensor> outputs = engine.allocate_outputs(inputs);
-  engine.run(inputs, views(outputs));
+  const std::vector<Tensor> outputs = engine.run_allocating(inputs);
   engine.synchronize();
 
   const std::filesystem::path target = path_from_utf8(arguments.output);
@@ -184,7 +183,7 @@ void bench(Arguments& arguments) {
   for (const InputSpec& spec : parse_input_specs(arguments.specs)) given.invent(spec);
   given.invent_the_rest();
   const std::vector<cupola_tensor> inputs = given.views();
-  const std::vector<Tensor> results = engine.allocate_outputs(inputs);
+  const std::vector<Tensor> results = engine.run_allocating(inputs);
   const std::vector<cupola_tensor> outputs = views(results);
   const auto call = [&](int times) {
     for (int i = 0; i < times; ++i) engine.run(inputs, outputs);

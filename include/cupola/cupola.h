@@ -202,13 +202,20 @@ CUPOLA_API cupola_status cupola_engine_output(const cupola_engine* engine, size_
 CUPOLA_API cupola_status cupola_engine_inspect(const cupola_engine* engine, cupola_write_fn write, void* user);
 
 /* Checks the inputs, and fills in each output's device, dtype, ndim and sizes. Each `shape` must already point at
- * room for its port's ndim. No data is read. */
+ * room for its port's ndim. No data is read, so a size that depends on it, as that of nonzero does, is -1. */
 CUPOLA_API cupola_status cupola_engine_output_shapes(const cupola_engine* engine, const cupola_tensor* inputs,
                                                      size_t input_count, cupola_tensor* outputs, size_t output_count);
 /* Checks the tensors, which may have any strides, and runs. On a GPU the work is queued on `stream`, a cudaStream_t
  * or NULL for the default stream, and the call may return before it is done. */
 CUPOLA_API cupola_status cupola_engine_run(const cupola_engine* engine, const cupola_tensor* inputs, size_t input_count,
                                            const cupola_tensor* outputs, size_t output_count, void* stream);
+/* Gets an output's device, dtype and shape, and sets its `data`, and its `strides` unless it is dense. It must not
+ * call the same engine. Return 0, or nonzero to cancel. */
+typedef int (*cupola_output_fn)(void* user, size_t index, cupola_tensor* output);
+/* As cupola_engine_run, but asks for each output in turn, on this thread, once its shape is known. */
+CUPOLA_API cupola_status cupola_engine_run_allocating(const cupola_engine* engine, const cupola_tensor* inputs,
+                                                      size_t input_count, cupola_output_fn allocate, void* user,
+                                                      void* stream);
 /* Waits for `stream`, and reports an index that was out of range in work that has finished. */
 CUPOLA_API cupola_status cupola_engine_synchronize(const cupola_engine* engine, void* stream);
 /* Gives the buffers that the model updates their first values again, after the calls made so far. */

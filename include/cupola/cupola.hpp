@@ -186,7 +186,7 @@ class Engine {
   std::vector<cupola_port> outputs() const { return ports(cupola_engine_output_count(handle()), cupola_engine_output); }
   std::string inspect() const { return detail::collect(cupola_engine_inspect, handle()); }
 
-  // Uninitialised tensors of the shapes that these inputs give.
+  // Uninitialised tensors of the shapes that these inputs give. Where those depend on the data, use run_allocating.
   std::vector<Tensor> allocate_outputs(const std::vector<cupola_tensor>& inputs) const {
     std::vector<std::vector<int64_t>> shapes;
     for (const cupola_port& port : outputs()) shapes.emplace_back(static_cast<size_t>(port.ndim));
@@ -204,14 +204,35 @@ class Engine {
            void* stream = nullptr) const {
     check(cupola_engine_run(handle(), inputs.data(), inputs.size(), outputs.data(), outputs.size(), stream));
   }
+  // Queues the work, and returns the tensors that it writes.
+  std::vector<Tensor> run_allocating(const std::vector<cupola_tensor>& inputs, void* stream = nullptr) const {
+    struct Results {
+      std::vector<Tensor> tensors;
+      std::exception_ptr thrown;
+    } results;
+    const cupola_output_fn allocate = [](void* user, size_t /*index*/, cupola_tensor* output) {
+      auto& made = *static_cast<Results*>(user);
+      try {
+        const std::vector<int64_t> shape(output->shape, output->shape + output->ndim);
+        output->data = made.tensors.emplace_back(output->device, output->dtype, shape).data();
+        return 0;
+      } catch (...) {
+        made.thrown = std::current_exception();
+        return 1;
+      }
+    };
+    const cupola_status status =
+        cupola_engine_run_allocating(handle(), inputs.data(), inputs.size(), allocate, &results, stream);
+    if (results.thrown) std::rethrow_exception(results.thrown);
+    check(status);
+    return std::move(results.tensors);
+  }
   void synchronize(void* stream = nullptr) const { check(cupola_engine_synchronize(handle(), stream)); }
   void reset_state() const { check(cupola_engine_reset_state(handle())); }
 
   // Allocates the outputs, runs and waits.
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs, void* stream = nullptr) const {
-    const std::vector<cupola_tensor> given = views(inputs);
-    std::vector<Tensor> results = allocate_outputs(given);
-    run(given, views(results), stream);
+    std::vector<Tensor> results = run_allocating(views(inputs), stream);
     synchronize(stream);
     return results;
   }

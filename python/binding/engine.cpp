@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <exception>
 #include <string>
 #include <utility>
 
@@ -61,6 +63,7 @@ nb::list Engine::run(const nb::tuple& inputs) {
   const bool ahead = allocates_ahead_ && stream == nullptr;
   const bool inference = ahead && torch_.in_inference_mode();
   const auto outputs = ahead && spare_ && spare_is_inference_ == inference ? std::move(spare_) : allocate(views);
+  if (!outputs) return run_allocating(views, stream);
   check_unlocked([&] {
     return cupola_engine_run(handle(), views.data(), views.size(), outputs->views.data(), outputs->views.size(),
                              stream);
@@ -84,6 +87,7 @@ std::vector<int64_t> Engine::output_sizes(const std::vector<cupola_tensor>& inpu
 
 std::unique_ptr<Engine::Outputs> Engine::allocate(const std::vector<cupola_tensor>& inputs) const {
   const std::vector<int64_t> sizes = output_sizes(inputs);
+  if (std::ranges::count(sizes, -1) > 0) return nullptr;
   auto outputs = std::make_unique<Outputs>();
   outputs->views.reserve(outputs_.size());
   std::span<const int64_t> rest = sizes;
@@ -94,6 +98,36 @@ std::unique_ptr<Engine::Outputs> Engine::allocate(const std::vector<cupola_tenso
     outputs->tensors.append(tensor);
   }
   return outputs;
+}
+
+nb::list Engine::run_allocating(const std::vector<cupola_tensor>& inputs, void* stream) const {
+  struct Results {
+    const Engine& engine;
+    nb::list tensors;
+    std::exception_ptr thrown;
+  } results{*this, {}, {}};
+  const cupola_output_fn allocate = [](void* user, size_t index, cupola_tensor* output) {
+    auto& [engine, tensors, thrown] = *static_cast<Results*>(user);
+    const nb::gil_scoped_acquire locked;
+    try {
+      const Port& port = engine.outputs_[index];
+      const std::span<const int64_t> shape(output->shape, port.ndim);
+      const nb::object tensor = engine.torch_.empty(shape, port.axis_order, port.torch_dtype, engine.device_object_);
+      tensors.append(tensor);
+      output->data = engine.torch_.view(tensor, port.name).data;
+      return 0;
+    } catch (...) {
+      thrown = std::current_exception();
+      return 1;
+    }
+  };
+  check_unlocked([&] {
+    const cupola_status status =
+        cupola_engine_run_allocating(handle(), inputs.data(), inputs.size(), allocate, &results, stream);
+    return results.thrown ? CUPOLA_OK : status;
+  });
+  if (results.thrown) std::rethrow_exception(results.thrown);
+  return results.tensors;
 }
 
 void Engine::check_shapes(std::vector<std::vector<int64_t>> shapes) const {

@@ -36,7 +36,9 @@ class Engine {
   static nb::list describe(const std::vector<Port>& ports);
   // The sizes of every output, one after another.
   std::vector<int64_t> output_sizes(const std::vector<cupola_tensor>& inputs) const;
+  // Null where a size depends on the data.
   std::unique_ptr<Outputs> allocate(const std::vector<cupola_tensor>& inputs) const;
+  nb::list run_allocating(const std::vector<cupola_tensor>& inputs, void* stream) const;
 
   std::unique_ptr<cupola_engine, Destroy<cupola_engine_destroy>> engine_;
   Torch torch_;

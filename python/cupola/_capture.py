@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _eager, _guards, _trees
+from cupola import _eager, _guards, _recurrent, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
@@ -69,7 +69,7 @@ def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = Fal
     args, kwargs = inputs = examples.where(_traced_shape)
     shapes = _dynamic_shapes(examples, inputs)
     guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
-    with torch.no_grad(), torch.autocast(kind, enabled=False), guards:
+    with torch.no_grad(), torch.autocast(kind, enabled=False), guards, _recurrent.whole_layers():
         try:
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
         except Exception as error:

@@ -143,6 +143,9 @@ def run(
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
         before = [generator.manual_seed(seed).get_state() for generator in generators]
+        if wide is not None or noise is not None:
+            # Dynamo, which torch.cond uses, gives up for good on code that it meets under a dispatch mode.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         if wide is not None:
             stack.enter_context(without_tf32())
             stack.enter_context(_Widen(wide))

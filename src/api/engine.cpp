@@ -122,6 +122,27 @@ cupola_status cupola_engine_run(const cupola_engine* engine, const cupola_tensor
   });
 }
 
+cupola_status cupola_engine_run_allocating(const cupola_engine* engine, const cupola_tensor* inputs, size_t input_count,
+                                           cupola_output_fn allocate, void* user, void* stream) {
+  return guarded([&] {
+    const Signature& signature = engine_of(engine).signature();
+    required(allocate, "allocate");
+    std::vector<std::vector<int64_t>> shapes;
+    std::vector<cupola_tensor> outputs;
+    shapes.reserve(signature.outputs().size());
+    for (const Port& port : signature.outputs())
+      outputs.push_back({.shape = shapes.emplace_back(port.shape.size()).data()});
+    const auto source = [&](Sizes sizes) {
+      signature.describe_outputs(outputs, sizes, /*counted=*/true);
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        if (allocate(user, i, &outputs[i]) != 0) throw Cancelled();
+      }
+      return std::span<const cupola_tensor>(outputs);
+    };
+    engine_of(engine).runner().run_allocating(required(inputs, input_count, "inputs"), source, stream);
+  });
+}
+
 cupola_status cupola_engine_synchronize(const cupola_engine* engine, void* stream) {
   return guarded([&] { engine_of(engine).runner().synchronize(stream); });
 }

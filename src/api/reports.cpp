@@ -45,8 +45,8 @@ void add_signature(Json& report, const Graph& graph) {
     json["written"] = written.contains(i);
     report[input.initial_state ? "state" : "inputs"].push_back(std::move(json));
   }
-  for (const auto& [name, id] : graph.outputs) {
-    report["outputs"].push_back(tensor_json(name, graph[id].dtype, graph[id].shape, graph.symbols));
+  for (const auto& [name, id, symbol] : graph.outputs) {
+    if (!symbol) report["outputs"].push_back(tensor_json(name, graph[id].dtype, graph[id].shape, graph.symbols));
   }
   add_sizes(report, graph.symbols, graph.guards);
 }

@@ -17,31 +17,49 @@ bool is_matrix(const Operand& operand) { return has_unit_stride(operand, 1) || h
 
 class Drafter {
  public:
-  Drafter(const Graph& graph, const FuseOptions& options)
-      : graph_(graph), options_(options), locations_(graph.nodes.size()) {}
+  Drafter(const Graph& graph, const FuseOptions& options, Drafts& drafts)
+      : graph_(graph), options_(options), locations_(graph.nodes.size()), drafts_(drafts) {}
 
-  Drafts run(const std::vector<Storage>& storage) {
+  void run(const std::vector<Storage>& storage) {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
       const GraphInput& input = graph_.inputs[i];
       locations_[input.node] = locate(graph_[input.node], input.order, Buffer::Kind::Input, static_cast<int>(i));
     }
+    store_nodes(storage);
+    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
+      if (!graph_.outputs[i].symbol) write_output(static_cast<int>(i));
+    }
+    write_updates();
+  }
+
+ private:
+  void store_nodes(const std::vector<Storage>& storage) {
     for (const Node& node : graph_.nodes) {
       if (node.prim != Prim::Conv) continue;
       const NodeId input = node.inputs[0];
       conv_inputs_.emplace(graph_[input].prim == Prim::View ? graph_[input].inputs[0] : input, input);
     }
+    std::multimap<NodeId, int> counts;
+    for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
+      if (graph_.outputs[i].symbol) counts.emplace(graph_.outputs[i].node, i);
+    }
     for (NodeId id = 0; id < graph_.size(); ++id) {
       if (storage[id] == Storage::Stored && graph_[id].prim != Prim::Input) locations_[id] = store(id);
+      // Equal counts have become one node, and end one phase together.
+      const auto [first, last] = counts.equal_range(id);
+      const int phase = drafts_.phase();
+      for (auto count = first; count != last; ++count) write_output(count->second);
+      for (auto count = first; count != last; ++count) {
+        drafts_.counts.push_back({phase, count->second, *graph_.outputs[count->second].symbol});
+      }
     }
-    for (size_t i = 0; i < graph_.outputs.size(); ++i) {
-      const NodeId id = graph_.outputs[i].node;
-      copy(id, locate(graph_[id], {}, Buffer::Kind::Output, static_cast<int>(i)));
-    }
-    write_updates();
-    return std::move(drafts_);
   }
 
- private:
+  void write_output(int index) {
+    const NodeId id = graph_.outputs[index].node;
+    copy(id, locate(graph_[id], {}, Buffer::Kind::Output, index));
+  }
+
   Location locate(const Node& node, std::span<const int> order, Buffer::Kind kind = Buffer::Kind::Temporary,
                   int index = -1) {
     drafts_.buffers.push_back({kind, node.dtype, element_count(node.shape), index});
@@ -52,6 +70,7 @@ class Drafter {
 
   void finish(Draft step) {
     if (!step.has_core()) normalise_loops(step.program);
+    step.phase = drafts_.phase();
     drafts_.steps.push_back(std::move(step));
   }
 
@@ -104,6 +123,7 @@ class Drafter {
       case Prim::MatMul: return matmul(node);
       case Prim::Conv: return conv(node);
       case Prim::Attention: return attention(node);
+      case Prim::Loop: return loop(node);
       case Prim::Moments: return moments(node);
       case Prim::NormMatMul: return norm_matmul(node);
       default: {
@@ -310,6 +330,70 @@ class Drafter {
     return location;
   }
 
+  // Room for `length` values like `slice`, one after another.
+  Location stack(const Node& slice, const Expr& length) {
+    const Expr stride = slice_stride(slice.dtype, element_count(slice.shape));
+    Location location = locate(slice, {});
+    drafts_.buffers.back().count = length * stride;
+    location.strides.insert(location.strides.begin(), stride);
+    return location;
+  }
+
+  Location slice_of(const Location& stacked, const Node& slice, int lead) {
+    Location location = locate(slice, {}, Buffer::Kind::Slice, stacked.buffer);
+    drafts_.buffers.back().lead = lead;
+    return location;
+  }
+
+  // The body's steps are ordinary ones. Only their addresses change from trip to trip.
+  Location loop(const Node& node) {
+    const auto& [body, sequences] = node.as<LoopAttr>();
+    const size_t states = body->outputs.size();
+    Drafter inner(*body, options_, drafts_);
+    std::vector<Location> stacks;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const NodeId given = node.inputs[i], parameter = body->inputs[i].node;
+      if (i >= states + sequences) {
+        const Operand shared = operand(given, [&](const Operand& found) { return fills_its_slot(found); });
+        inner.locations_[parameter] = {shared.slot, dense_strides(shared.shape)};
+        continue;
+      }
+      stacks.push_back(stack((*body)[parameter], node.shape[0]));
+      inner.locations_[parameter] = slice_of(stacks[i], (*body)[parameter], 0);
+      copy(given, i < states ? Location{stacks[i].buffer, dense_strides(graph_[given].shape)} : stacks[i]);
+    }
+    const size_t first = drafts_.steps.size();
+    inner.store_nodes(choose_storage(*body));
+    for (size_t i = 0; i < states; ++i) {
+      const NodeId next = body->outputs[i].node;
+      inner.copy(next, slice_of(stacks[i], (*body)[next], 1));
+    }
+    for (Draft& step : std::span(drafts_.steps).subspan(first)) {
+      step.loop = static_cast<int>(drafts_.trips.size());
+      add_module(step, node.module);
+    }
+    drafts_.trips.push_back(node.shape[0] - 1);
+    return join_states(node, std::span(stacks).first(states));
+  }
+
+  Location join_states(const Node& node, std::span<const Location> stacks) {
+    Location location = locate(node, {});
+    Expr start = 0;
+    for (size_t i = 0; i < stacks.size(); ++i) {
+      Shape shape = node.shape;
+      shape.back() = graph_[node.inputs[i]].shape.back();
+      const std::vector<Expr> axes = axes_of(shape);
+      Draft step = loop_over(shape);
+      add_module(step, node.module);
+      ProgramWriter writer(step.program);
+      writer.store(location.buffer, start + dot(axes, location.strides),
+                   writer.load(stacks[i].buffer, node.dtype, dot(axes, stacks[i].strides)));
+      finish(std::move(step));
+      start = start + shape.back();
+    }
+    return location;
+  }
+
   // Every new value is complete before any input changes, since one update may read another's input.
   void write_updates() {
     std::vector<Draft> writes;
@@ -339,13 +423,15 @@ class Drafter {
   std::map<NodeId, Location> dense_copies_;
   std::map<NodeId, NodeId> conv_inputs_;      // a stored node, and the view through which a convolution reads it
   std::map<NodeId, PendingMoments> moments_;  // by the node whose rows they describe
-  Drafts drafts_;
+  Drafts& drafts_;
 };
 
 }  // namespace
 
 Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options) {
-  return Drafter(graph, options).run(storage);
+  Drafts drafts;
+  Drafter(graph, options, drafts).run(storage);
+  return drafts;
 }
 
 }  // namespace cupola

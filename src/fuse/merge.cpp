@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "fuse/inliner.hpp"
 
@@ -103,6 +104,9 @@ class Merger {
       for (const int buffer : buffers_written(step)) parts_[buffer] += 1;
     }
     for (int next = 0; next < static_cast<int>(steps.size()); ++next) {
+      if (const std::pair section(steps[next].loop, steps[next].phase); std::exchange(section_, section) != section) {
+        section_start_ = next;
+      }
       enter(next);
       for (std::optional<int> position = next; position;) position = merge_with_a_producer(*position);
     }
@@ -147,6 +151,7 @@ class Merger {
         producers.insert(*writers_[buffer].begin());
     }
     for (const int producer : producers) {
+      if (producer < section_start_) break;
       const std::optional<int> place = meeting_place(producer, consumer);
       std::optional<Draft> merged = place ? merge(drafts_.steps[producer], drafts_.steps[consumer]) : std::nullopt;
       if (!merged) continue;
@@ -178,7 +183,7 @@ class Merger {
         first = adopt(*second, load.index, producer.program, store->index, count);
       }
       if (!first || !second || !reads_only_its_own(*first, *second)) continue;
-      Draft merged{producer.core, std::move(*first), producer.modules};
+      Draft merged{producer.core, std::move(*first), producer.modules, false, {}, producer.loop, producer.phase};
       ProgramWriter(merged.program).append(second->code);
       if (!merged.has_core()) normalise_loops(merged.program);
       for (const std::string& module : consumer.modules) add_module(merged, module);
@@ -204,6 +209,8 @@ class Merger {
   Drafts& drafts_;
   std::vector<std::set<int>> readers_, writers_;  // by position
   std::map<int, int> parts_;                      // how many of the first drafts wrote each buffer
+  std::pair<int, int> section_;                   // a loop and a phase. No step moves out of its own, or across another
+  int section_start_ = 0;
 };
 
 }  // namespace

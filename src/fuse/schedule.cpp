@@ -47,7 +47,8 @@ void forward_stores(Draft& step, const std::vector<Buffer>& buffers, const std::
 // Numbers the step's buffers in order of use. A core's weights get a slot to themselves, which a kernel may pack.
 Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
   const std::vector<int> written = buffers_written(draft);
-  Step step{{std::move(draft.core), std::move(draft.program), {}}, {}, std::move(draft.modules)};
+  Step step{
+      {std::move(draft.core), std::move(draft.program), {}}, {}, std::move(draft.modules), draft.loop, draft.phase};
   std::ptrdiff_t private_slots = 0;
   const auto renumber = [&](int& slot) {
     const auto first = step.buffers.begin() + (buffers[slot].kind == Buffer::Kind::Constant ? private_slots : 0);
@@ -76,7 +77,31 @@ Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
   return step;
 }
 
+// Each phase lays the arena out anew, so what it hands on must lie elsewhere.
+void hold_between_phases(Schedule& schedule, int next_index) {
+  std::vector<int> first_phase(schedule.buffers.size(), -1);
+  for (const Step& step : schedule.steps) {
+    for (const int id : step.buffers) {
+      Buffer& buffer = schedule.buffers[id];
+      if (first_phase[id] < 0) first_phase[id] = step.phase;
+      if (buffer.kind != Buffer::Kind::Temporary || first_phase[id] == step.phase) continue;
+      buffer.kind = Buffer::Kind::Output;
+      buffer.index = next_index++;
+    }
+  }
+  for (Step& step : schedule.steps) {
+    for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
+      step.group.slots[slot].external |= schedule.buffers[step.buffers[slot]].kind == Buffer::Kind::Output;
+    }
+  }
+}
+
 }  // namespace
+
+Expr slice_stride(DType dtype, const Expr& count) {
+  const auto unit = static_cast<int64_t>(16 / size_of(dtype));
+  return ceil_div(count, unit) * unit;
+}
 
 std::vector<int> buffers_read(const Draft& step) {
   std::vector<int> buffers;
@@ -104,6 +129,9 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
   share_statistics(drafts);
   // Backwards, so that a step whose results nothing reads takes its own producers with it.
   std::vector<int> later_readers(drafts.buffers.size());
+  for (const Buffer& buffer : drafts.buffers) {
+    if (buffer.kind == Buffer::Kind::Slice) ++later_readers[buffer.index];
+  }
   std::vector<Step> steps;
   for (auto step = drafts.steps.rbegin(); step != drafts.steps.rend(); ++step) {
     if (!writes_its_result(*step)) {
@@ -114,7 +142,9 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
     steps.push_back(to_step(std::move(*step), drafts.buffers));
   }
   std::reverse(steps.begin(), steps.end());
-  return {std::move(drafts.buffers), std::move(steps)};
+  Schedule schedule{std::move(drafts.buffers), std::move(steps), std::move(drafts.trips), std::move(drafts.counts)};
+  hold_between_phases(schedule, static_cast<int>(graph.outputs.size()));
+  return schedule;
 }
 
 }  // namespace cupola

@@ -9,24 +9,42 @@
 namespace cupola {
 
 struct Buffer {
-  enum class Kind : uint8_t { Input, Output, Constant, Temporary };
+  // In trip t of a loop, a Slice is the elements of the temporary `index` from (t + lead) * slice_stride onwards.
+  enum class Kind : uint8_t { Input, Output, Constant, Temporary, Slice };
   Kind kind;
   DType dtype;
   Expr count;
   int index = -1;  // into Graph::inputs (dense in its `order`; an Update writes it) or Graph::outputs (row-major)
   Tensor constant = {};
+  int lead = 0;
 };
+
+// The elements from one slice to the next, which keep each at a multiple of 16 bytes.
+Expr slice_stride(DType dtype, const Expr& count);
 
 // Several steps may write one buffer: the parts of a concatenation, or a copy and then a scatter.
 struct Step {
   Group group;
   std::vector<int> buffers;          // for each slot
   std::vector<std::string> modules;  // where its work came from
+  int loop = -1;  // into Schedule::trips. A loop's steps are neighbours, and each trip runs them all in order
+  int phase = 0;
+};
+
+// When this phase has run, the output buffer with this index holds the symbol's value. Only later phases use that.
+struct Count {
+  int phase, output, symbol;
 };
 
 struct Schedule {
   std::vector<Buffer> buffers;  // fusion leaves some that no step uses
   std::vector<Step> steps;
+  std::vector<Expr> trips;  // for each loop
+  // In order of phase. The caller's outputs are written in the last one. A value that outlives its phase is in an
+  // Output buffer too, whose index comes after those of the graph.
+  std::vector<Count> counts;
+
+  int last_phase() const { return counts.empty() ? 0 : counts.back().phase + 1; }
 };
 
 struct FuseOptions {

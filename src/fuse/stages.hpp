@@ -13,6 +13,7 @@ struct Draft {
   std::vector<std::string> modules;
   bool pinned = false;  // it overwrites what an earlier step wrote or read, so it neither moves nor merges
   std::optional<Statistics> statistics;
+  int loop = -1, phase = 0;
 
   bool has_core() const { return !std::holds_alternative<std::monostate>(core); }
 };
@@ -20,6 +21,10 @@ struct Draft {
 struct Drafts {
   std::vector<Buffer> buffers;
   std::vector<Draft> steps;
+  std::vector<Expr> trips;
+  std::vector<Count> counts;
+
+  int phase() const { return counts.empty() ? 0 : counts.back().phase + 1; }
 };
 
 enum class Storage : uint8_t { Dead, Inline, Stored };

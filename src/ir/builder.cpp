@@ -45,7 +45,16 @@ Value Builder::input(std::string name, DType dtype, Shape shape, std::vector<int
   return value;
 }
 
-void Builder::output(std::string name, Value value) { graph_.outputs.push_back({std::move(name), value.id}); }
+void Builder::output(std::string name, Value value) {
+  const auto counts =
+      std::ranges::partition_point(graph_.outputs, [](const GraphOutput& each) { return !each.symbol; });
+  graph_.outputs.insert(counts, {std::move(name), value.id});
+}
+
+Expr Builder::count(Value value, Symbol described) {
+  graph_.outputs.push_back({described.name, value.id, static_cast<int>(graph_.symbols.size())});
+  return symbol(std::move(described));
+}
 
 Value Builder::constant(Tensor tensor, std::string name) {
   const DType dtype = tensor.dtype;

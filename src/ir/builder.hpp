@@ -37,6 +37,8 @@ class Builder {
   Expr symbol(Symbol symbol);
   Value input(std::string name, DType dtype, Shape shape, std::vector<int> order = {});
   void output(std::string name, Value value);
+  // A new symbol that is this 0-d I64 value.
+  Expr count(Value value, Symbol described);
   Value constant(Tensor tensor, std::string name = {});
   // The value is held in compute_type(dtype). Round it first (round_to) where PyTorch would make a tensor of it.
   Value fill(DType dtype, Shape shape, Scalar value);

@@ -1,12 +1,13 @@
 #include "ir/graph.hpp"
 
+#include <algorithm>
 #include <array>
 
 namespace cupola {
 
-constexpr std::array<std::string_view, 18> kPrimNames = {
-    "input",  "constant", "fill", "index", "pointwise", "cast", "view",      "gather",  "scatter",
-    "concat", "reduce",   "scan", "sort",  "matmul",    "conv", "attention", "moments", "norm_matmul"};
+constexpr std::array<std::string_view, 19> kPrimNames = {
+    "input",  "constant", "fill", "index",  "pointwise", "cast",      "view", "gather",  "scatter",    "concat",
+    "reduce", "scan",     "sort", "matmul", "conv",      "attention", "loop", "moments", "norm_matmul"};
 static_assert(kPrimNames.size() == static_cast<size_t>(Prim::NormMatMul) + 1);
 
 std::string_view name_of(Prim prim) { return kPrimNames[static_cast<size_t>(prim)]; }
@@ -33,6 +34,21 @@ std::vector<int> Graph::use_counts() const {
   for (const GraphOutput& output : outputs) ++counts[output.node];
   for (const Update& update : updates) ++counts[update.node];
   return counts;
+}
+
+bool Graph::depends_on_a_count(const Expr& size) const {
+  for (auto output = outputs.rbegin(); output != outputs.rend() && output->symbol; ++output) {
+    if (depends_on(size, Atom::Kind::Symbol, output->symbol)) return true;
+  }
+  return false;
+}
+
+bool uses_symbol(const Node& node, int symbol) {
+  const auto uses = [&](const Expr& expr) { return depends_on(expr, Atom::Kind::Symbol, symbol); };
+  if (const auto* element = std::get_if<Expr>(&node.attr); element != nullptr && uses(*element)) return true;
+  const auto* scatter = std::get_if<ScatterAttr>(&node.attr);
+  const IndexMap* index = scatter != nullptr ? &scatter->index : std::get_if<IndexMap>(&node.attr);
+  return std::ranges::any_of(node.shape, uses) || (index != nullptr && std::ranges::any_of(*index, uses));
 }
 
 Shape conv_shape(const Shape& x, const Shape& weight, const ConvAttr& attr) {

@@ -1,6 +1,7 @@
 // The primitive graph: pure, single-result nodes in dependency order. Build one with ir/builder.hpp.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,6 +35,7 @@ enum class Prim : uint8_t {
   MatMul,     // a[B, M, K], b[B, N, K] -> [B, M, N]
   Conv,       // x[N, spatial..., C], weight[O, kernel..., C / groups] -> [N, spatial..., O]; ConvAttr
   Attention,  // q[B, Sq, H, D], k[B, Sk, Hk, D], v[B, Sk, Hk, Dv], mask[B, H, Sq, Sk]? -> [B, Sq, H, Dv]; AttentionAttr
+  Loop,       // (first states..., sequences..., shared values...) LoopAttr
   // Passes make these two, for targets that can normalise rows as they multiply them. Both have a NormAttr.
   Moments,     // x[1, M, K] -> F32 [1, M, 2]: each row's mean, and the factor that gives it unit variance
   NormMatMul,  // as MatMul with B = 1, on (a - mean) * factor
@@ -96,8 +98,19 @@ struct NormAttr {
   bool operator==(const NormAttr&) const = default;
 };
 
+struct Graph;
+
+// Runs `body` once for each position on the first axis of the sequences. The body's inputs are the present states, one
+// slice of each sequence, and the shared values; its outputs are the next states. It uses the enclosing graph's
+// symbols, and holds no constant, update or loop. The states share a type, and differ in shape only along their last
+// axis. The result is [length + 1, ...]: the states before each trip and after the last, joined along that axis.
+struct LoopAttr {
+  std::shared_ptr<const Graph> body;
+  int sequences;  // at least one
+};
+
 using Attr = std::variant<std::monostate, ConstantAttr, Scalar, Expr, Op, IndexMap, ScatterAttr, AxisAttr, ReduceAttr,
-                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr>;
+                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr, LoopAttr>;
 
 struct Node {
   Prim prim;
@@ -138,6 +151,9 @@ struct GraphInput {
 struct GraphOutput {
   std::string name;
   NodeId node;
+  // Set for a count: a 0-d I64 that the engine reads back during the call, and that is this symbol's value from then
+  // on. Only later nodes use the symbol. The caller does not get it.
+  std::optional<int> symbol = {};
 };
 
 // When the call ends, `Graph::inputs[input]` holds the value of `node`.
@@ -150,8 +166,8 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
-  std::vector<GraphInput> inputs;  // the caller's, then the state
-  std::vector<GraphOutput> outputs;
+  std::vector<GraphInput> inputs;    // the caller's, then the state
+  std::vector<GraphOutput> outputs;  // the caller's, then the counts
   std::vector<Update> updates;
 
   const Node& operator[](NodeId id) const { return nodes[static_cast<size_t>(id)]; }
@@ -159,7 +175,10 @@ struct Graph {
   std::vector<int64_t> size_hints() const;
   // For each node, how many operands, outputs and updates refer to it. Dead nodes count as users.
   std::vector<int> use_counts() const;
+  bool depends_on_a_count(const Expr& size) const;
 };
+
+bool uses_symbol(const Node& node, int symbol);
 
 Shape conv_shape(const Shape& x, const Shape& weight, const ConvAttr& attr);
 

@@ -39,6 +39,9 @@ struct AttrPrinter {
   std::string operator()(const NormAttr& attr) const {
     return fmt::format("{} norm, epsilon {}", attr.centred ? "layer" : "rms", attr.epsilon);
   }
+  std::string operator()(const LoopAttr& attr) const {
+    return fmt::format("over {} sequences\n{}", attr.sequences, to_string(*attr.body));
+  }
 };
 
 }  // namespace
@@ -67,7 +70,9 @@ std::string to_string(const Graph& graph) {
   for (const Update& update : graph.updates) {
     text += fmt::format("update {} = %{}\n", graph.inputs[update.input].name, update.node);
   }
-  for (const GraphOutput& output : graph.outputs) text += fmt::format("output {} = %{}\n", output.name, output.node);
+  for (const GraphOutput& output : graph.outputs) {
+    text += fmt::format("{} {} = %{}\n", output.symbol ? "count" : "output", output.name, output.node);
+  }
   return text;
 }
 

@@ -46,6 +46,7 @@ class NodeVerifier {
       case Prim::MatMul: return matmul();
       case Prim::Conv: return conv();
       case Prim::Attention: return attention();
+      case Prim::Loop: return loop();
       case Prim::Moments: return moments();
       case Prim::NormMatMul: matmul(); return normalises();
     }
@@ -240,12 +241,50 @@ class NodeVerifier {
     require(in(3).dtype == DType::Bool || in(3).dtype == node_.dtype, "its mask has the wrong type");
   }
 
+  void loop() const {
+    const auto& [body, sequences] = attr<LoopAttr>();
+    require(body && body->updates.empty() && body->symbols.size() <= graph_.symbols.size(), "its body is not valid");
+    const auto is_barred = [](const Node& node) { return node.prim == Prim::Constant || node.prim == Prim::Loop; };
+    require(std::ranges::none_of(body->nodes, is_barred), "its body holds a constant or a loop");
+    verify(*body);
+    const size_t states = body->outputs.size();
+    require(states >= 1 && sequences >= 1 && states + sequences <= body->inputs.size() && node_.rank() >= 2,
+            "it needs a state and a sequence");
+    operands(body->inputs.size(), body->inputs.size());
+    same_type(states);
+    Expr width = 0;
+    for (size_t i = 0; i < node_.inputs.size(); ++i) {
+      const Node& parameter = (*body)[body->inputs[i].node];
+      Shape shape = parameter.shape;
+      if (i >= states && i < states + sequences) shape.insert(shape.begin(), node_.shape[0] - 1);
+      require(in(i).dtype == parameter.dtype && in(i).shape == shape, "an operand does not fit its body");
+      if (i >= states) continue;
+      const Node& next = (*body)[body->outputs[i].node];
+      require(next.dtype == node_.dtype && next.shape == shape && !shape.empty(), "a state changes its type or shape");
+      width = width + std::exchange(shape.back(), node_.shape.back());
+      shape.insert(shape.begin(), node_.shape[0]);
+      shape_is(shape);
+    }
+    require(width == node_.shape.back(), "its states do not add up");
+  }
+
   const Graph& graph_;
   const Node& node_;
 };
 
 void require(bool holds, std::string_view fault) {
   if (!holds) fail(ErrorKind::Internal, "invalid graph: {}", fault);
+}
+
+void verify_count(const Graph& graph, const GraphOutput& count) {
+  require(static_cast<size_t>(*count.symbol) < graph.symbols.size() &&
+              std::ranges::count(graph.outputs, count.symbol, &GraphOutput::symbol) == 1,
+          "a count has no symbol of its own");
+  require(graph[count.node].dtype == DType::I64 && graph[count.node].shape.empty(), "a count is not one int64");
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const bool is_early = id <= count.node || graph[id].prim == Prim::Input;
+    require(!is_early || !uses_symbol(graph[id], *count.symbol), "a size is used before it is counted");
+  }
 }
 
 void verify_input(const Graph& graph, const GraphInput& input) {
@@ -278,7 +317,10 @@ void verify(const Graph& graph) {
   }
   for (const GraphOutput& output : graph.outputs) {
     require(output.node >= 0 && output.node < graph.size(), "an output has no node");
+    if (output.symbol) verify_count(graph, output);
   }
+  require(std::ranges::is_partitioned(graph.outputs, [](const GraphOutput& output) { return !output.symbol; }),
+          "an output comes after a count");
   for (const auto& [input, node] : graph.updates) {
     require(static_cast<size_t>(input) < graph.inputs.size() && node >= 0 && node < graph.size(),
             "an update has no node");

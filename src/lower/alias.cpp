@@ -84,7 +84,8 @@ Value Alias::read() const {
 }
 
 void Alias::write(Value contents) {
-  if (storage_->is_read_only) fail(ErrorKind::Unsupported, "it writes to a view whose position comes from a tensor");
+  if (storage_->is_read_only)
+    fail(ErrorKind::Unsupported, "it writes to an operand of cond, or to a view whose position comes from a tensor");
   Value& whole = storage_->contents;
   const Shape whole_shape = whole.shape();
   if (shape_ == whole_shape && index_ == axes_of(shape_)) {

@@ -34,6 +34,9 @@ void cast_floats(Item& item, DType dtype) {
 void apply_autocast(Call& call, DType low, Name device) {
   const bool cuda = device == "cuda";
   const auto among = [&](Name names) { return std::ranges::count(split(names, ' '), call.op()) > 0; };
+  if (among("lstm gru rnn_tanh rnn_relu")) {
+    fail(ErrorKind::Unsupported, "under autocast its precision depends on the library that PyTorch picks");
+  }
   const bool lowered = among(kLowered) || (cuda && among(kLoweredOnCuda));
   if (!lowered && !among(kWidened) && !among(cuda ? kWidenedOnCuda : kWidenedOnCpu)) return;
   for (Call::Argument& argument : call.arguments()) cast_floats(argument.item, lowered ? low : DType::F32);

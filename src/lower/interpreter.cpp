@@ -10,6 +10,7 @@ namespace {
 
 constexpr Name kAutocastRegion = "higher_order::wrap_with_autocast";
 constexpr Name kGradRegion = "higher_order::wrap_with_set_grad_enabled";
+constexpr Name kBranches = "higher_order::cond";
 
 // Every operator may have these. Only `out` and `memory_format` have any effect here.
 constexpr Name kCommonParameters[] = {"out", "memory_format", "layout", "device", "pin_memory", "non_blocking"};
@@ -187,6 +188,10 @@ void Interpreter::run(Scope& scope) {
 }
 
 void Interpreter::run_operator(const aten::Node& node, Scope& scope) {
+  if (node.op == kBranches) {
+    const std::optional<Item> results = uses_lost_value(node, scope) ? std::nullopt : run_branches(node, scope);
+    return results ? bind_results(node, *results, {}, scope) : lose_results(node, scope);
+  }
   const Match match = find_operator(node.op);
   if (uses_lost_value(node, scope)) return lose_results(node, scope);
   Call call(builder_, match.name, match.in_place, match_arguments(node, *match.op, scope),

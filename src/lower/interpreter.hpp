@@ -35,6 +35,8 @@ class Interpreter {
  private:
   void run_operator(const aten::Node& node, Scope& scope);
   void run_region(const aten::Node& node, Scope& scope);
+  // The results of torch.cond, or nothing where a node of a branch could not be lowered.
+  std::optional<Item> run_branches(const aten::Node& node, const Scope& scope);
   Value next_random_key();
 
   Builder& builder_;

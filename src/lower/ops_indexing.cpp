@@ -1,26 +1,40 @@
 // Reads and writes at positions that come from tensors.
 #include <algorithm>
 
+#include "lower/counts.hpp"
 #include "lower/table.hpp"
 
 namespace cupola::lowering {
 namespace {
 
-[[noreturn]] void refuse_mask() {
-  fail(ErrorKind::Unsupported, "indexing by a mask gives a size that depends on the contents of a tensor");
-}
-
 bool is_mask(Value index) { return index && (index.dtype() == DType::Bool || index.dtype() == DType::U8); }
+
+// A mask stands for one index tensor for each of its axes.
+std::vector<Value> without_masks(Value x, const std::vector<Value>& indices) {
+  std::vector<Value> plain;
+  for (const Value index : indices) {
+    const int axis = static_cast<int>(plain.size());
+    if (!is_mask(index)) {
+      plain.push_back(index);
+      continue;
+    }
+    if (index.rank() == 0) fail(ErrorKind::Unsupported, "its mask has no axes");
+    if (axis + index.rank() > x.rank()) fail(ErrorKind::InvalidArgument, "its mask has more axes than its tensor");
+    const std::vector<Value> columns = true_positions(conform(index, sizes_between(x, axis, axis + index.rank())));
+    plain.insert(plain.end(), columns.begin(), columns.end());
+  }
+  return plain;
+}
 
 // NumPy's advanced indexing. The index tensors' common axes take the place of the axes that they index, or go first
 // where those are not neighbours.
-Selection advanced_index(Value x, const std::vector<Value>& indices) {
+Selection advanced_index(Value x, const std::vector<Value>& given) {
+  const std::vector<Value> indices = without_masks(x, given);
   if (std::ssize(indices) > x.rank()) fail(ErrorKind::InvalidArgument, "it has more indices than its tensor has axes");
   Selection selection;
   std::vector<int> indexed, sliced;
   for (int axis = 0; axis < x.rank(); ++axis) {
     const Value index = axis < std::ssize(indices) ? indices[axis] : Value{};
-    if (is_mask(index)) refuse_mask();
     (index ? indexed : sliced).push_back(axis);
     if (index) selection.indices.push_back(wrap_index(index, x.size(axis)));
   }
@@ -49,15 +63,15 @@ Value write(Value x, const Selection& selection, Value updates, std::optional<Op
   return cast(scatter(cast(x, wide), updates, selection.map, selection.indices, combine), x.dtype());
 }
 
-// x[mask] = value needs no list of positions where the value is the same for all of them.
+// x[mask] = value needs no list of positions where the value is the same for all of them. Otherwise it is empty.
 Value put_where(Call& c, const std::vector<Value>& indices, Value values) {
   const Value x = c.self();
   const auto mask = std::ranges::find_if(indices, is_mask);
   const int first = static_cast<int>(mask - indices.begin()), trailing = x.rank() - first - mask->rank();
   const auto is_given = [](Value index) { return static_cast<bool>(index); };
-  if (std::ranges::count_if(indices, is_given) > 1 || trailing < 0) refuse_mask();
+  if (std::ranges::count_if(indices, is_given) > 1 || trailing < 0) return {};
   if (values.rank() > trailing) {
-    if (values.size(-trailing - 1) != 1) refuse_mask();
+    if (values.size(-trailing - 1) != 1) return {};
     for (int i = 1; i < mask->rank(); ++i) values = unsqueeze(values, -trailing - 1);
   }
   values = expand(remove_axes(values, axis_range(0, values.rank() - x.rank())), x.shape());
@@ -69,7 +83,8 @@ Value put_where(Call& c, const std::vector<Value>& indices, Value values) {
 Value index_put(Call& c) {
   const Value x = c.self(), values = c.operand("values", x.dtype());
   const std::vector<Value> indices = c.tensors("indices");
-  if (std::ranges::any_of(indices, is_mask)) return put_where(c, indices, values);
+  if (const Value selected = std::ranges::any_of(indices, is_mask) ? put_where(c, indices, values) : Value{})
+    return selected;
   const Selection selection = advanced_index(x, indices);
   const Value trimmed = remove_axes(values, axis_range(0, values.rank() - static_cast<int>(selection.shape.size())));
   return write(x, selection, trimmed, c.flag("accumulate") ? std::optional(accumulation(x.dtype())) : std::nullopt);

@@ -1,4 +1,5 @@
 // Comparisons, logic, bits and selection.
+#include "lower/counts.hpp"
 #include "lower/table.hpp"
 
 namespace cupola::lowering {
@@ -27,8 +28,11 @@ Value is_close(Call& c) {
   return c.flag("equal_nan") ? close | (is_nan(a) & is_nan(b)) : close;
 }
 
-Value choose(Call& c) {
-  if (!c.has("self")) fail(ErrorKind::Unsupported, "the size of its result depends on the contents of a tensor");
+Item choose(Call& c) {
+  if (!c.has("self")) {
+    const std::vector<Value> columns = true_positions(at_least_1d(c.tensor("condition")));
+    return Item::List(columns.begin(), columns.end());
+  }
   const DType dtype = c.promoted_type({"self", "other"});
   const auto [condition, a, b] =
       broadcast(c.operand("condition", DType::Bool), c.element("self", dtype), c.element("other", dtype));

@@ -1,6 +1,7 @@
 // Joining, padding, repeating and shuffling. Each gives a new tensor.
 #include <algorithm>
 
+#include "lower/counts.hpp"
 #include "lower/table.hpp"
 
 namespace cupola::lowering {
@@ -58,12 +59,11 @@ Value repeat(Call& c) {
 
 // Position i of the result comes from the element whose run of repeats covers it.
 Value repeated_positions(Call& c, Value repeats) {
-  if (!c.has("output_size")) {
-    fail(ErrorKind::Unsupported, "the size of its result depends on the contents of a tensor; pass output_size");
-  }
-  const Value ends = unsqueeze(scan(Op::Add, cast(repeats, DType::I64), 0), 0);
-  const Value passed = at_most(ends, positions(c.builder(), {c.size("output_size"), 1}, 0));
-  return remove_axes(sum(cast(passed, DType::I64), {1}), {1});
+  const Expr total = c.has("output_size") ? c.size("output_size") : total_of(repeats);
+  const Value ends = scan(Op::Add, cast(repeats, DType::I64), 0);
+  const Value runs_ending = scatter(c.builder().fill(DType::I64, {total + 1}, int64_t{0}), fill_like(ends, int64_t{1}),
+                                    {Expr::value(0, total + 1)}, {ends}, Op::Add);
+  return scan(Op::Add, slice(runs_ending, 0, 0, total), 0);
 }
 
 Value repeat_interleave(Call& c) {

@@ -180,7 +180,7 @@ Value as_strided_scatter(Call& c) {
 // How many parts there are cannot change between calls.
 int64_t fixed_count(Builder& builder, const Expr& count) {
   const int64_t value = evaluate(count, builder.graph().size_hints());
-  require_equal(builder, count, value);
+  decide_equal(builder, count, value);
   return value;
 }
 

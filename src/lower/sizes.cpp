@@ -16,6 +16,12 @@ int64_t at_hints(Builder& builder, const Expr& size) {
   return size.is_constant() ? size.offset() : evaluate(size, builder.graph().size_hints());
 }
 
+// The caller can keep to a guess about its own sizes, but not to one about a count.
+void refuse_to_guess(Builder& builder, const Expr& condition) {
+  if (!builder.graph().depends_on_a_count(condition)) return;
+  fail(ErrorKind::Unsupported, "what it does depends on a size that comes from the contents of a tensor");
+}
+
 int complexity(const Expr& size) {
   int atoms = 0;
   for_each_atom(size, [&](const Atom&) { ++atoms; });
@@ -38,12 +44,14 @@ void require_equal(Builder& builder, const Expr& a, const Expr& b) { require(bui
 bool decide_at_most(Builder& builder, const Expr& a, const Expr& b) {
   const bool holds = at_hints(builder, a) <= at_hints(builder, b);
   if (a.is_constant() && b.is_constant()) return holds;
+  refuse_to_guess(builder, is_at_most(a, b));
   holds ? require_at_most(builder, a, b) : require_at_most(builder, b + 1, a);
   return holds;
 }
 
 bool decide_equal(Builder& builder, const Expr& a, const Expr& b) {
   const bool holds = at_hints(builder, a) == at_hints(builder, b);
+  refuse_to_guess(builder, is_equal(a, b));
   require(builder, holds ? is_equal(a, b) : 1 - is_equal(a, b), a, holds ? "==" : "!=", b);
   return holds;
 }

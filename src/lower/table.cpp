@@ -23,6 +23,7 @@ constexpr Family kFamilies[] = {
     {"Views", view_operators},
     {"Joining, padding and repeating", rearranging_operators},
     {"Indexing", indexing_operators},
+    {"Sizes that depend on data", counting_operators},
     {"Reductions and scans", reduction_operators},
     {"Sorting and searching", sorting_operators},
     {"Matrix products", matrix_operators},
@@ -31,7 +32,7 @@ constexpr Family kFamilies[] = {
     {"Normalisation", normalisation_operators},
     {"Pooling", pooling_operators, true},
     {"Resampling", resampling_operators},
-    {"Recurrent cells", recurrent_operators},
+    {"Recurrent layers and cells", recurrent_operators},
     {"Distances and losses", loss_operators},
     {"Random numbers", random_operators},
     {"Sizes and assertions", size_operators},
@@ -42,12 +43,11 @@ struct Refusal {
 };
 
 constexpr Refusal kRefusals[] = {
-    {"nonzero nonzero_numpy argwhere masked_select _unique _unique2 unique_dim unique_consecutive bincount "
-     "torchvision::nms",
+    {"_unique _unique2 unique_dim unique_consecutive bincount torchvision::nms",
      "the size of its result depends on the contents of a tensor"},
-    {"higher_order::cond higher_order::while_loop higher_order::map_impl higher_order::scan",
-     "control flow that depends on the contents of a tensor is not supported"},
-    {"lstm gru rnn_tanh rnn_relu mkldnn_rnn_layer _cudnn_rnn", "loops over a sequence are not supported"},
+    {"higher_order::while_loop higher_order::map_impl higher_order::scan",
+     "of PyTorch's control flow operators only cond is supported"},
+    {"mkldnn_rnn_layer _cudnn_rnn", "it is a decomposed recurrent layer; compile the model before it is decomposed"},
 };
 
 constexpr Name kAten = "aten::";

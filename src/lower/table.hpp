@@ -11,6 +11,7 @@ Operators activation_operators();
 Operators arithmetic_operators();
 Operators attention_operators();
 Operators convolution_operators();
+Operators counting_operators();
 Operators creation_operators();
 Operators indexing_operators();
 Operators logic_operators();

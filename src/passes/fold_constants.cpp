@@ -52,6 +52,10 @@ Need need_of_operand(NodeRef user, int position, Need of_user) {
     case Prim::MatMul:
     case Prim::NormMatMul:
     case Prim::Conv: return position == 1 ? Need::Dense : Need::Memory;
+    case Prim::Loop: {
+      const auto& [body, sequences] = user->as<LoopAttr>();
+      return position >= std::ssize(body->outputs) + sequences ? Need::Dense : Need::Elements;
+    }
     case Prim::Attention:
     case Prim::Moments:
     case Prim::Scan:

@@ -33,6 +33,7 @@ bool is_static(const Node& node) {
   if (const auto* element = std::get_if<Expr>(&node.attr)) return !symbolic(*element);
   if (const auto* index = std::get_if<IndexMap>(&node.attr)) return std::ranges::none_of(*index, symbolic);
   if (const auto* scatter = std::get_if<ScatterAttr>(&node.attr)) return std::ranges::none_of(scatter->index, symbolic);
+  if (const auto* loop = std::get_if<LoopAttr>(&node.attr)) return loop->body->symbols.empty();
   return true;
 }
 

@@ -61,6 +61,8 @@ std::vector<std::optional<Rows>> find_wanted_rows(const Graph& graph) {
       std::optional<Rows> rows = through_view(node, wanted[id].value_or(Rows{count, Expr::axis(1, count)}));
       const Expr all = rows ? element_count(leading(node.source()->shape)) : 0;
       if (rows && (rows->count == all || !provably_less_equal(rows->count, all))) rows.reset();
+      // The source may be computed before the count is known.
+      if (rows && (graph.depends_on_a_count(rows->count) || graph.depends_on_a_count(rows->row))) rows.reset();
       want(node->inputs[0], rows);
       continue;
     }

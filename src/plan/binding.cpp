@@ -1,3 +1,7 @@
+#include <algorithm>
+#include <limits>
+
+#include "ir/error.hpp"
 #include "plan/arena.hpp"
 #include "plan/plan.hpp"
 
@@ -7,17 +11,28 @@ size_t bytes_of(const Buffer& buffer, Sizes sizes) {
   return static_cast<size_t>(evaluate(buffer.count, sizes)) * size_of(buffer.dtype);
 }
 
-Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, Sizes sizes) {
+Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, Sizes sizes, std::optional<int> phase) {
   // Until the arena is laid out, the sites in it hold positions in `blocks`.
   std::vector<Lifetime> blocks;
   std::vector<int> block_of(schedule.buffers.size(), -1);
+  int now = 0;  // it stands still during a loop, so that nothing that a trip uses is overwritten before the next
 
-  for (size_t id = 0; id < steps.size(); ++id) {
+  const auto use = [&](int& block, size_t bytes) {
+    if (block < 0) {
+      block = static_cast<int>(blocks.size());
+      blocks.push_back({bytes, now, now});
+    }
+    blocks[block].last = now;
+    return static_cast<size_t>(block);
+  };
+  const auto use_temporary = [&](int id) { return use(block_of[id], bytes_of(schedule.buffers[id], sizes)); };
+
+  const auto add_launch = [&](size_t id) {
     const Step& step = schedule.steps[id];
     const PlannedStep& planned = steps[id];
-    if (!planned.kernel || is_empty(step.group, sizes)) continue;
+    if (!planned.kernel || step.phase != phase.value_or(step.phase) || is_empty(step.group, sizes)) return;
 
-    const int now = static_cast<int>(launches_.size());
+    const int position = static_cast<int>(launches_.size());
     steps_.push_back(static_cast<int>(id));
     Launch& launch = launches_.emplace_back(Launch{planned.kernel.get(), std::vector<void*>(step.buffers.size())});
     for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
@@ -26,28 +41,58 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
         launch.slots[slot] = const_cast<std::byte*>(planned.constants[slot].data());
         launch.constants.push_back(planned.constants[slot]);
       } else if (buffer.kind == Buffer::Kind::Temporary) {
-        int& block = block_of[step.buffers[slot]];
-        if (block < 0) {
-          block = static_cast<int>(blocks.size());
-          blocks.push_back({bytes_of(buffer, sizes), now, now});
-        }
-        blocks[block].last = now;
-        in_arena_.push_back({now, slot, static_cast<size_t>(block)});
+        in_arena_.push_back({position, slot, use_temporary(step.buffers[slot])});
+      } else if (buffer.kind == Buffer::Kind::Slice) {
+        const size_t stride = evaluate(slice_stride(buffer.dtype, buffer.count), sizes) * size_of(buffer.dtype);
+        in_arena_.push_back({position, slot, use_temporary(buffer.index), stride * buffer.lead, stride});
       } else {
         launch.external = true;
         auto& sites = buffer.kind == Buffer::Kind::Input ? in_inputs_ : in_outputs_;
-        sites.push_back({now, slot, static_cast<size_t>(buffer.index)});
+        sites.push_back({position, slot, static_cast<size_t>(buffer.index)});
       }
     }
     if (const size_t bytes = planned.kernel->workspace_bytes(sizes); bytes > 0) {
-      in_arena_.push_back({now, kWorkspace, blocks.size()});
-      blocks.push_back({bytes, now, now});
+      int workspace = -1;
+      in_arena_.push_back({position, kWorkspace, use(workspace, bytes)});
     }
+  };
+
+  for (size_t id = 0; id < steps.size();) {
+    const int loop = schedule.steps[id].loop;
+    const int64_t trips = loop < 0 ? 1 : evaluate(schedule.trips[loop], sizes);
+    const size_t first = launches_.size();
+    do {
+      if (trips > 0) add_launch(id);
+    } while (++id < steps.size() && loop >= 0 && schedule.steps[id].loop == loop);
+    if (launches_.size() == first) continue;
+    repeat_from(static_cast<int>(first), trips);
+    ++now;
   }
 
   const ArenaLayout layout = lay_out_arena(blocks);
   arena_bytes_ = layout.bytes;
-  for (Site& site : in_arena_) site.where = layout.offsets[site.where];
+  for (Site& site : in_arena_) site.where = layout.offsets[site.where] + site.within;
+}
+
+void Binding::repeat_from(int first, int64_t trips) {
+  const int count = static_cast<int>(launches_.size()) - first;
+  if (trips > (std::numeric_limits<int>::max() - first) / count) {
+    fail(ErrorKind::OutOfMemory, "a loop of {} steps is too long", trips);
+  }
+  for (int64_t launch = first; launch < first + (trips - 1) * count; ++launch) {
+    launches_.push_back(launches_[launch]);
+    steps_.push_back(steps_[launch]);
+  }
+  // Each site is followed by its own next trip, until the launches end.
+  for (std::vector<Site>* sites : {&in_arena_, &in_inputs_, &in_outputs_}) {
+    for (auto i = std::ranges::lower_bound(*sites, first, {}, &Site::launch) - sites->begin(); i < std::ssize(*sites);
+         ++i) {
+      Site next = (*sites)[i];
+      next.launch += count;
+      next.within += next.stride;
+      if (next.launch < std::ssize(launches_)) sites->push_back(next);
+    }
+  }
 }
 
 void Binding::set_arena(void* arena) {

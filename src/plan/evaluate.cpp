@@ -11,6 +11,7 @@ std::vector<Tensor> run_graph(const Graph& graph, Backend& backend, std::span<co
     fail(ErrorKind::InvalidArgument, "the graph takes {} inputs, but got {}", graph.inputs.size(), inputs.size());
   }
   const Plan plan(fuse(graph), backend, sizes, {.tuning = Tuning::None, .borrow_constants = true});
+  if (!plan.schedule().counts.empty()) fail(ErrorKind::Unsupported, "only an engine can run a graph that has counts");
   Stage stage(plan.schedule(), backend, sizes);
   for (const Buffer& buffer : plan.schedule().buffers) {
     if (buffer.kind != Buffer::Kind::Input) continue;

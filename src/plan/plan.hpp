@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -24,17 +25,17 @@ struct PlannedStep {
 // The launches of one call at fixed sizes. It points into its plan, which must outlive it.
 class Binding {
  public:
-  // `steps` has one entry for each step of the schedule.
-  Binding(const Schedule& schedule, std::span<const PlannedStep> steps, Sizes sizes);
+  // `steps` has one entry for each step of the schedule. With no `phase` it runs them all, whatever they count.
+  Binding(const Schedule& schedule, std::span<const PlannedStep> steps, Sizes sizes, std::optional<int> phase = {});
 
   size_t arena_bytes() const { return arena_bytes_; }
   // Points the temporaries and workspaces into `arena`, which is 256-byte aligned. It may be called again.
   void set_arena(void* arena);
   // Points the external slots at the caller's memory: one address for each of Graph::inputs, the state included, and
-  // one for each of Graph::outputs, each a multiple of 16 bytes. It allocates nothing.
+  // one for each Output buffer, each a multiple of 16 bytes. It allocates nothing.
   void set_externals(std::span<void* const> inputs, std::span<void* const> outputs);
 
-  // Steps that write nothing at these sizes have no launch.
+  // Steps that write nothing at these sizes have no launch. A step in a loop has one for each trip.
   std::span<const Launch> launches() const { return launches_; }
   std::span<const int> steps() const { return steps_; }  // for each launch, its step in the schedule
 
@@ -42,9 +43,13 @@ class Binding {
   static constexpr int kWorkspace = -1;
   struct Site {
     int launch;
-    int slot;      // or kWorkspace
-    size_t where;  // an offset in the arena, or the index of an input or output
+    int slot;                       // or kWorkspace
+    size_t where;                   // an offset in the arena, or the index of an input or output
+    size_t within = 0, stride = 0;  // a slice's offset in its buffer, and what each trip adds to it
   };
+
+  // Makes the launches from `first` on, which are one trip of a loop, into all of its trips.
+  void repeat_from(int first, int64_t trips);
 
   size_t arena_bytes_ = 0;
   std::vector<Launch> launches_;
@@ -65,7 +70,7 @@ class Plan {
   size_t constant_bytes() const { return constant_bytes_; }
 
   // Lays out the arena for these values of the symbols. It compiles nothing and does not touch the device.
-  Binding bind(Sizes sizes) const { return {schedule_, steps_, sizes}; }
+  Binding bind(Sizes sizes, std::optional<int> phase = {}) const { return {schedule_, steps_, sizes, phase}; }
 
  private:
   Schedule schedule_;

@@ -24,11 +24,23 @@ bool repeats_elements(const TensorRef& tensor) {
 
 Context::Context(const Plan& plan, const Signature& signature, Backend& backend, std::span<const Memory> state)
     : plan_(plan),
+      signature_(signature),
       backend_(backend),
       input_addresses_(signature.inputs().size()),
       output_addresses_(signature.outputs().size()),
       queue_(backend.make_queue()) {
   for (const Memory& buffer : state) input_addresses_.push_back(buffer.get());
+  const Schedule& schedule = plan.schedule();
+  std::vector<bool> seen(schedule.buffers.size());
+  for (const Step& step : schedule.steps) {
+    for (const int id : step.buffers) {
+      const Buffer& buffer = schedule.buffers[id];
+      if (buffer.kind != Buffer::Kind::Output || buffer.index < std::ssize(signature.outputs()) || seen[id]) continue;
+      seen[id] = true;
+      held_.push_back({&buffer, step.phase, {}});
+      output_addresses_.resize(std::max<size_t>(output_addresses_.size(), buffer.index + 1));
+    }
+  }
   for (size_t i = 0; i < signature.inputs().size(); ++i) {
     externals_.push_back({&signature.inputs()[i], false, &input_addresses_[i]});
   }
@@ -37,18 +49,51 @@ Context::Context(const Plan& plan, const Signature& signature, Backend& backend,
   }
 }
 
-void Context::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Sizes sizes, Stream stream) {
+std::optional<Sizes> Context::count(std::span<const TensorRef> inputs, Sizes sizes, Stream stream) {
+  sizes_.assign(sizes.begin(), sizes.end());
+  int phases_run = 0;
+  for (std::span<const Count> pending = plan_.schedule().counts; !pending.empty();) {
+    const Count next = pending.front();
+    pending = pending.subspan(1);
+    if (next.phase == phases_run) {
+      run_phase(phases_run++, inputs, {}, stream);
+      backend_.synchronize(stream);
+      if (take_index_error()) return std::nullopt;
+    }
+    int64_t value = 0;
+    backend_.download(&value, output_addresses_[next.output], sizeof(value));
+    signature_.take_count(sizes_, next.symbol, value, pending);
+  }
+  return sizes_;
+}
+
+void Context::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream) {
+  run_phase(plan_.schedule().last_phase(), inputs, outputs, stream);
+}
+
+void Context::run_phase(int phase, std::span<const TensorRef> inputs, std::span<const TensorRef> outputs,
+                        Stream stream) {
   const size_t staging_bytes = place(inputs, outputs);
   captured_ = !queue_->begin(stream);
   last_stream_ = stream;
   try {
-    enqueue(staging_bytes, sizes, stream);
+    if (captured_ && !plan_.schedule().counts.empty()) {
+      fail(ErrorKind::Unsupported,
+           "a CUDA graph cannot capture a model whose sizes depend on the contents of a tensor");
+    }
+    enqueue(phase, staging_bytes, stream);
   } catch (...) {
     // Some work may be queued already, and the next call must wait for it.
     queue_->end(stream);
     throw;
   }
   queue_->end(stream);
+}
+
+size_t Context::device_bytes() const {
+  size_t bytes = arena_.bytes + staging_.bytes;
+  for (const Held& held : held_) bytes += held.block.bytes;
+  return bytes;
 }
 
 void Context::wait() {
@@ -62,6 +107,8 @@ size_t Context::place(std::span<const TensorRef> inputs, std::span<const TensorR
   size_t staging_bytes = 0;
   for (size_t i = 0; i < externals_.size(); ++i) {
     External& external = externals_[i];
+    external.staged = false;
+    if (i >= inputs.size() + outputs.size()) continue;  // only the last phase has outputs
     const TensorRef& tensor = external.is_output ? outputs[i - inputs.size()] : inputs[i];
     const std::string& label = external.port->label;
     external.tensor = &tensor;
@@ -103,31 +150,32 @@ void Context::separate(External& later, const External& earlier) {
   }
 }
 
-void Context::enqueue(size_t staging_bytes, Sizes sizes, Stream stream) {
-  if (staging_bytes > staging_.bytes) {
-    const size_t bytes = grown(staging_.bytes, staging_bytes);
-    release(staging_, stream);
-    staging_ = {backend_.allocate(bytes), bytes};
+void Context::enqueue(int phase, size_t staging_bytes, Stream stream) {
+  reserve(staging_, staging_bytes, stream);
+  for (Held& held : held_) {
+    if (held.phase != phase) continue;
+    reserve(held.block, std::max<size_t>(bytes_of(*held.buffer, sizes_), 1), stream);
+    output_addresses_[held.buffer->index] = held.block.memory.get();
   }
   for (const External& external : externals_) {
     if (external.staged) *external.address = static_cast<std::byte*>(staging_.memory.get()) + external.offset;
   }
-  const Prepared& prepared = prepare(sizes, stream);
+  const Prepared& prepared = prepare(phase, stream);
   if (staging_bytes > 0) copy_staged(Direction::In, stream);
   prepared.sequence->run(prepared.binding.launches(), stream);
-  if (staging_bytes > 0) copy_staged(Direction::Out, stream);
+  if (staging_bytes > 0 && phase == plan_.schedule().last_phase()) copy_staged(Direction::Out, stream);
 }
 
-Context::Prepared& Context::prepare(Sizes sizes, Stream stream) {
-  const auto found =
-      std::ranges::find_if(prepared_, [&](const auto& entry) { return std::ranges::equal(entry->sizes, sizes); });
+Context::Prepared& Context::prepare(int phase, Stream stream) {
+  const auto found = std::ranges::find_if(
+      prepared_, [&](const auto& entry) { return entry->phase == phase && entry->sizes == sizes_; });
   if (found != prepared_.end()) {
     std::rotate(prepared_.begin(), found, found + 1);
     prepared_.front()->binding.set_externals(input_addresses_, output_addresses_);
     return *prepared_.front();
   }
 
-  auto entry = std::make_unique<Prepared>(Prepared{{sizes.begin(), sizes.end()}, plan_.bind(sizes), nullptr});
+  auto entry = std::make_unique<Prepared>(Prepared{phase, sizes_, plan_.bind(sizes_, phase), nullptr});
   if (const size_t needed = std::max<size_t>(entry->binding.arena_bytes(), 1); needed > arena_.bytes) {
     const size_t bytes = grown(arena_.bytes, needed);
     release(arena_, stream);
@@ -139,6 +187,13 @@ Context::Prepared& Context::prepare(Sizes sizes, Stream stream) {
   entry->sequence = queue_->prepare(entry->binding.launches(), entry->sizes);
   if (prepared_.size() == kMostPreparedSizes) prepared_.pop_back();
   return **prepared_.insert(prepared_.begin(), std::move(entry));
+}
+
+void Context::reserve(Block& block, size_t bytes, Stream stream) {
+  if (bytes <= block.bytes) return;
+  bytes = grown(block.bytes, bytes);
+  release(block, stream);
+  block = {backend_.allocate(bytes), bytes};
 }
 
 // Earlier calls may still be using the block. `stream` follows them, but cannot be waited for while it is captured.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -17,8 +18,11 @@ class Context {
 
   Context(const Plan& plan, const Signature& signature, Backend& backend, std::span<const Memory> state);
 
-  // The tensors have passed the signature's checks.
-  void run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Sizes sizes, Stream stream);
+  // Runs every phase but the last, waiting for each. Returns the sizes with the counts in them, which last until the
+  // next call; or nothing where an index was out of range. The inputs have passed the signature's checks.
+  std::optional<Sizes> count(std::span<const TensorRef> inputs, Sizes sizes, Stream stream);
+  // Runs the last phase. The outputs too have passed the signature's checks.
+  void run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream);
   // Returns when this context's calls have finished.
   void wait();
 
@@ -26,14 +30,21 @@ class Context {
   // The caller's CUDA graph holds its addresses, so it must live on and never run again.
   bool is_captured() const { return captured_; }
   Stream last_stream() const { return last_stream_; }
-  size_t device_bytes() const { return arena_.bytes + staging_.bytes; }
+  size_t device_bytes() const;
 
  private:
   struct Block {
     Memory memory;
     size_t bytes = 0;
   };
+  // An Output buffer that is not the caller's.
+  struct Held {
+    const Buffer* buffer;
+    int phase;  // in which it is written
+    Block block;
+  };
   struct Prepared {
+    int phase;
     std::vector<int64_t> sizes;
     Binding binding;
     std::unique_ptr<Sequence> sequence;
@@ -54,14 +65,19 @@ class Context {
 
   size_t place(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs);
   static void separate(External& later, const External& earlier);
-  void enqueue(size_t staging_bytes, Sizes sizes, Stream stream);
-  Prepared& prepare(Sizes sizes, Stream stream);
+  void run_phase(int phase, std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream);
+  void enqueue(int phase, size_t staging_bytes, Stream stream);
+  Prepared& prepare(int phase, Stream stream);
+  void reserve(Block& block, size_t bytes, Stream stream);
   void release(Block& block, Stream stream);
   void copy_staged(Direction direction, Stream stream);
 
   const Plan& plan_;
+  const Signature& signature_;
   Backend& backend_;
+  std::vector<int64_t> sizes_;  // of the call in progress
   Block arena_, staging_;
+  std::vector<Held> held_;
   std::vector<Memory> retired_;
   std::vector<std::unique_ptr<Prepared>> prepared_;  // the latest first
   std::vector<void*> input_addresses_, output_addresses_;

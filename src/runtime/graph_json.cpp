@@ -25,26 +25,36 @@ class Writer {
   explicit Writer(const std::function<size_t(const Tensor&)>& store_blob) : store_blob_(store_blob) {}
 
   Json write(const Graph& graph) {
-    Json json = Json::object();
-    for (const char* list : {"symbols", "guards", "nodes", "inputs", "outputs", "updates"}) json[list] = Json::array();
+    Json json = computation(graph);
+    for (const char* list : {"symbols", "guards"}) json[list] = Json::array();
     for (const auto& [name, min, max, hint] : graph.symbols) {
       json["symbols"].push_back({{"name", name}, {"min", min}, {"max", max}, {"hint", hint}});
     }
     for (const Guard& guard : graph.guards) {
       json["guards"].push_back({{"zero", expr(guard.must_be_zero)}, {"text", guard.text}});
     }
-    for (const Node& each : graph.nodes) json["nodes"].push_back(node(each));
-    for (const auto& [name, id, order, state] : graph.inputs) {
-      json["inputs"].push_back({{"name", name}, {"node", id}, {"order", order}});
-      if (state) json["inputs"].back()["state"] = store_blob_(*state);
-    }
-    for (const auto& [name, id] : graph.outputs) json["outputs"].push_back({{"name", name}, {"node", id}});
-    for (const auto& [input, id] : graph.updates) json["updates"].push_back({{"input", input}, {"node", id}});
     json["atoms"] = std::move(atoms_);
     return json;
   }
 
  private:
+  // The part of a graph that a loop's body has too.
+  Json computation(const Graph& graph) {
+    Json json = Json::object();
+    for (const char* list : {"nodes", "inputs", "outputs", "updates"}) json[list] = Json::array();
+    for (const Node& each : graph.nodes) json["nodes"].push_back(node(each));
+    for (const auto& [name, id, order, state] : graph.inputs) {
+      json["inputs"].push_back({{"name", name}, {"node", id}, {"order", order}});
+      if (state) json["inputs"].back()["state"] = store_blob_(*state);
+    }
+    for (const auto& [name, id, symbol] : graph.outputs) {
+      json["outputs"].push_back({{"name", name}, {"node", id}});
+      if (symbol) json["outputs"].back()["symbol"] = *symbol;
+    }
+    for (const auto& [input, id] : graph.updates) json["updates"].push_back({{"input", input}, {"node", id}});
+    return json;
+  }
+
   Json node(const Node& node) {
     Json json = {{"prim", name_of(node.prim)},
                  {"dtype", name_of(node.dtype)},
@@ -98,6 +108,10 @@ class Writer {
   static void put(Json& json, const AttentionAttr& attr) {
     json["scale_bits"] = std::bit_cast<uint64_t>(attr.scale);
     json["causal"] = attr.causal;
+  }
+  void put(Json& json, const LoopAttr& attr) {
+    json["body"] = computation(*attr.body);
+    json["sequences"] = attr.sequences;
   }
   static void put(Json& /*json*/, const NormAttr& /*attr*/) {
     fail(ErrorKind::Internal, "an optimised graph is never saved");
@@ -157,17 +171,8 @@ class Reader {
     }
     for (const Json& each : json.at("atoms")) add_atom(each, graph.symbols.size());
     for (const Json& each : json.at("guards")) graph.guards.push_back({expr(each.at("zero")), each.at("text")});
-    for (const Json& each : json.at("nodes")) graph.nodes.push_back(node(each));
-    for (const Json& each : json.at("inputs")) {
-      GraphInput input{each.at("name"), each.at("node"), each.at("order")};
-      require(input.node >= 0 && input.node < graph.size(), "an input has no node");
-      if (each.contains("state")) input.initial_state = tensor(each.at("state"), graph[input.node]);
-      require(input.initial_state || graph.inputs.empty() || !graph.inputs.back().initial_state,
-              "an input comes after the state");
-      graph.inputs.push_back(std::move(input));
-    }
-    for (const Json& each : json.at("outputs")) graph.outputs.push_back({each.at("name"), each.at("node")});
-    for (const Json& each : json.at("updates")) graph.updates.push_back({each.at("input"), each.at("node")});
+    symbols_ = graph.symbols;
+    read_computation(json, graph);
     verify(graph);
     return graph;
   }
@@ -178,6 +183,30 @@ class Reader {
     int depth = 1;
     size_t size = 1;
   };
+
+  void read_computation(const Json& json, Graph& graph) const {
+    for (const Json& each : json.at("nodes")) graph.nodes.push_back(node(each));
+    for (const Json& each : json.at("inputs")) {
+      GraphInput input{each.at("name"), each.at("node"), each.at("order")};
+      require(input.node >= 0 && input.node < graph.size(), "an input has no node");
+      if (each.contains("state")) input.initial_state = tensor(each.at("state"), graph[input.node]);
+      require(input.initial_state || graph.inputs.empty() || !graph.inputs.back().initial_state,
+              "an input comes after the state");
+      graph.inputs.push_back(std::move(input));
+    }
+    for (const Json& each : json.at("outputs")) {
+      graph.outputs.push_back({each.at("name"), each.at("node")});
+      if (each.contains("symbol")) graph.outputs.back().symbol = each.at("symbol").get<int>();
+    }
+    for (const Json& each : json.at("updates")) graph.updates.push_back({each.at("input"), each.at("node")});
+  }
+
+  LoopAttr loop(const Json& json) const {
+    for (const Json& each : json.at("body").at("nodes")) require(!each.contains("body"), "a loop holds a loop");
+    Graph body{.symbols = symbols_};
+    read_computation(json.at("body"), body);
+    return {std::make_shared<Graph>(std::move(body)), json.at("sequences")};
+  }
 
   Node node(const Json& json) const {
     Node node{named(json.at("prim"), prim_named), named(json.at("dtype"), dtype_named), exprs(json.at("shape")),
@@ -207,6 +236,7 @@ class Reader {
         return ConvAttr{json.at("stride"), json.at("dilation"), json.at("pad_before"), json.at("pad_after"),
                         json.at("groups")};
       case Prim::Attention: return AttentionAttr{real("scale_bits"), json.at("causal")};
+      case Prim::Loop: return loop(json);
       case Prim::Input:
       case Prim::Cast:
       case Prim::MatMul:
@@ -269,6 +299,7 @@ class Reader {
   }
 
   const std::vector<MappedFile>& blobs_;
+  std::vector<Symbol> symbols_;
   std::vector<Entry> atoms_;
 };
 

@@ -17,13 +17,17 @@ bool checks_indices(const Step& step) {
 
 bool bad_index_can_reach_integers(const Schedule& schedule) {
   std::vector<bool> affected(schedule.buffers.size());
+  const auto whole = [&](int id) {
+    return schedule.buffers[id].kind == Buffer::Kind::Slice ? schedule.buffers[id].index : id;
+  };
   for (const Step& step : schedule.steps) {
-    if (!checks_indices(step) && std::ranges::none_of(step.buffers, [&](int id) { return affected[id]; })) continue;
+    if (!checks_indices(step) && std::ranges::none_of(step.buffers, [&](int id) { return affected[whole(id)]; }))
+      continue;
     for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
       if (!step.group.slots[slot].written) continue;
-      const Buffer& buffer = schedule.buffers[step.buffers[slot]];
+      const Buffer& buffer = schedule.buffers[whole(step.buffers[slot])];
       if (buffer.kind != Buffer::Kind::Temporary && !is_float(buffer.dtype)) return true;
-      affected[step.buffers[slot]] = true;
+      affected[whole(step.buffers[slot])] = true;
     }
   }
   return false;
@@ -79,11 +83,19 @@ Runner::Runner(const Graph& graph, const Plan& plan, const Signature& signature,
 }
 
 void Runner::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream) {
-  const Sizes sizes = signature_.check_inputs(inputs);
-  signature_.check_outputs(outputs, sizes);
+  run_allocating(
+      inputs, [&outputs](Sizes) { return outputs; }, stream);
+}
+
+void Runner::run_allocating(std::span<const TensorRef> inputs, const OutputSource& source, Stream stream) {
+  const Sizes given = signature_.check_inputs(inputs);
   if (checks_indices_ && asynchronous_) raise_pending_index_error();
   const Loan context(*this, stream);
-  context->run(inputs, outputs, sizes, stream);
+  const std::optional<Sizes> sizes = context->count(inputs, given, stream);
+  if (!sizes) raise_index_error("");
+  const std::span<const TensorRef> outputs = source(*sizes);
+  signature_.check_outputs(outputs, *sizes);
+  context->run(inputs, outputs, stream);
   if (!waits_for_indices_ || context->is_captured()) return;
   backend_.synchronize(stream);
   if (context->take_index_error()) raise_index_error("");

@@ -1,6 +1,7 @@
 // Runs a plan for any number of threads and streams: lends each call a context, and keeps the model's state.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -15,6 +16,9 @@ class Runner {
   Runner(const Graph& graph, const Plan& plan, const Signature& signature, Backend& backend);
 
   void run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream);
+  // For outputs whose sizes may depend on the data: it asks for them once every symbol is known.
+  using OutputSource = std::function<std::span<const TensorRef>(Sizes)>;
+  void run_allocating(std::span<const TensorRef> inputs, const OutputSource& source, Stream stream);
   void synchronize(Stream stream);
   void reset_state();
 

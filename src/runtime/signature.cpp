@@ -33,14 +33,6 @@ Expr with_symbol(const Expr& expr, int symbol, int64_t value) {
   });
 }
 
-bool uses_symbol(const Node& node, int symbol) {
-  const auto uses = [&](const Expr& expr) { return depends_on(expr, Atom::Kind::Symbol, symbol); };
-  if (const auto* element = std::get_if<Expr>(&node.attr); element != nullptr && uses(*element)) return true;
-  const auto* scatter = std::get_if<ScatterAttr>(&node.attr);
-  const IndexMap* index = scatter != nullptr ? &scatter->index : std::get_if<IndexMap>(&node.attr);
-  return std::ranges::any_of(node.shape, uses) || (index != nullptr && std::ranges::any_of(*index, uses));
-}
-
 }  // namespace
 
 Signature::Signature(const Graph& graph, Device device) : graph_(graph), device_(device), hints_(graph.size_hints()) {
@@ -51,7 +43,7 @@ Signature::Signature(const Graph& graph, Device device) : graph_(graph), device_
     if (update.input < std::ssize(inputs_)) inputs_[update.input].written = true;
   }
   for (const GraphOutput& output : graph.outputs) {
-    outputs_.push_back(make_port("output", output.name, graph[output.node], {}));
+    if (!output.symbol) outputs_.push_back(make_port("output", output.name, graph[output.node], {}));
   }
   find_sources();
 }
@@ -78,6 +70,9 @@ void Signature::find_sources() {
   for (size_t symbol = 0; symbol < known.size(); ++symbol) {
     known[symbol] = graph_.symbols[symbol].min == graph_.symbols[symbol].max;
     if (known[symbol]) hints_[symbol] = graph_.symbols[symbol].min;
+  }
+  for (const GraphOutput& output : graph_.outputs) {
+    if (output.symbol) known[*output.symbol] = true;
   }
   const auto solve = [&](int input, int axis, bool plain_only) {
     const Expr& size = inputs_[input].shape[axis];
@@ -120,6 +115,10 @@ std::string Signature::origins_of(const Expr& expr, Sizes sizes) const {
     if (!depends_on(expr, Atom::Kind::Symbol, source.symbol)) continue;
     origins.push_back(fmt::format("{} is {} from axis {} of {}", graph_.symbols[source.symbol].name,
                                   sizes[source.symbol], source.axis, inputs_[source.input].label));
+  }
+  for (const GraphOutput& output : graph_.outputs) {
+    if (!output.symbol || !depends_on(expr, Atom::Kind::Symbol, output.symbol)) continue;
+    origins.push_back(fmt::format("{} is {} from the contents of a tensor", output.name, sizes[*output.symbol]));
   }
   return origins.empty() ? "" : ", since " + joined(origins);
 }
@@ -178,11 +177,27 @@ Sizes Signature::check_inputs(std::span<const TensorRef> inputs) const {
   }
   for (size_t i = 0; i < inputs.size(); ++i) check_sizes(inputs_[i], inputs[i], sizes);
   for (const Guard& guard : graph_.guards) {
-    if (evaluate(guard.must_be_zero, sizes) == 0) continue;
-    fail(ErrorKind::InvalidArgument, "the model was exported for sizes where {}, which does not hold{}", guard.text,
-         origins_of(guard.must_be_zero, sizes));
+    if (!graph_.depends_on_a_count(guard.must_be_zero)) check_guard(guard, sizes);
   }
   return sizes;
+}
+
+void Signature::check_guard(const Guard& guard, Sizes sizes) const {
+  if (evaluate(guard.must_be_zero, sizes) == 0) return;
+  fail(ErrorKind::InvalidArgument, "the model was exported for sizes where {}, which does not hold{}", guard.text,
+       origins_of(guard.must_be_zero, sizes));
+}
+
+void Signature::take_count(std::span<int64_t> sizes, int symbol, int64_t value, std::span<const Count> pending) const {
+  if (const Symbol& described = graph_.symbols[symbol]; value < described.min || value > described.max) {
+    fail(ErrorKind::InvalidArgument, "the contents of the inputs make the size {} {}", described.name,
+         value < 0 ? "negative" : "too large or too small");
+  }
+  sizes[symbol] = value;
+  for (const Guard& guard : graph_.guards) {
+    const auto uses = [&](int id) { return depends_on(guard.must_be_zero, Atom::Kind::Symbol, id); };
+    if (uses(symbol) && std::ranges::none_of(pending, uses, &Count::symbol)) check_guard(guard, sizes);
+  }
 }
 
 void Signature::check_outputs(std::span<const TensorRef> outputs, Sizes sizes) const {
@@ -193,7 +208,7 @@ void Signature::check_outputs(std::span<const TensorRef> outputs, Sizes sizes) c
   }
 }
 
-void Signature::describe_outputs(std::span<TensorRef> outputs, Sizes sizes) const {
+void Signature::describe_outputs(std::span<TensorRef> outputs, Sizes sizes, bool counted) const {
   check_count("output", outputs_, outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Port& port = outputs_[i];
@@ -205,8 +220,9 @@ void Signature::describe_outputs(std::span<TensorRef> outputs, Sizes sizes) cons
       fail(ErrorKind::InvalidArgument, "{}: `shape` must point at room for {} sizes", port.label, tensor.ndim);
     }
     for (int axis = 0; axis < tensor.ndim; ++axis) {
-      tensor.shape[axis] = evaluate(port.shape[axis], sizes);
-      if (tensor.shape[axis] >= 0) continue;
+      const bool unknown = !counted && graph_.depends_on_a_count(port.shape[axis]);
+      tensor.shape[axis] = unknown ? -1 : evaluate(port.shape[axis], sizes);
+      if (unknown || tensor.shape[axis] >= 0) continue;
       fail(ErrorKind::InvalidArgument, "the inputs are too small: axis {} of {} would be {}{}", axis, port.label,
            tensor.shape[axis], origins_of(port.shape[axis], sizes));
     }

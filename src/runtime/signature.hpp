@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "fuse/schedule.hpp"
 #include "ir/graph.hpp"
 #include "runtime/boundary.hpp"
 
@@ -34,8 +35,11 @@ class Signature {
 
   // Checks all but the data, and gives each symbol's value. That is valid until this thread's next check.
   Sizes check_inputs(std::span<const TensorRef> inputs) const;
+  // Sets the symbol of a count, and checks the conditions on it. `pending` are the counts that are still to come.
+  void take_count(std::span<int64_t> sizes, int symbol, int64_t value, std::span<const Count> pending) const;
   void check_outputs(std::span<const TensorRef> outputs, Sizes sizes) const;
-  void describe_outputs(std::span<TensorRef> outputs, Sizes sizes) const;
+  // Until the counts are known, a size that depends on one is -1.
+  void describe_outputs(std::span<TensorRef> outputs, Sizes sizes, bool counted = false) const;
 
  private:
   // The size of an input's axis is scale * symbol + offset, where those two hold only symbols that come earlier.
@@ -48,6 +52,7 @@ class Signature {
   void find_sources();
   void check_kind(const Port& port, const TensorRef& tensor) const;
   void check_sizes(const Port& port, const TensorRef& tensor, Sizes sizes) const;
+  void check_guard(const Guard& guard, Sizes sizes) const;
   std::string text_of(const Expr& expr) const;
   std::string origins_of(const Expr& expr, Sizes sizes) const;
 

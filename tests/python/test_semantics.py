@@ -246,8 +246,7 @@ def test_an_export_in_training_mode_is_refused(layer):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x[x > 0], "aten.index.Tensor: .*contents of a tensor"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "higher_order.cond: control flow"),
+        (lambda x: x.unique(), "aten._unique2.default: .*contents of a tensor"),
         (lambda x: x.view(torch.int32), "aten.view.dtype: .*bits"),
         (lambda x: torch.fft.rfft(x).abs(), "aten.fft_rfft.default"),
     ],

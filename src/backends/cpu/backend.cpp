@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <new>
 
 #include "backends/cpu/kernel.hpp"
@@ -59,7 +60,11 @@ class CpuSequence final : public Sequence {
  public:
   CpuSequence(std::shared_ptr<Executor> executor, std::span<const Launch> launches, Sizes sizes)
       : executor_(std::move(executor)) {
-    for (const Launch& launch : launches) jobs_.push_back(static_cast<const CpuKernel*>(launch.kernel)->bind(sizes));
+    for (const Launch& launch : launches) {
+      std::unique_ptr<Job>& job = job_of_[launch.kernel];
+      if (!job) job = static_cast<const CpuKernel*>(launch.kernel)->bind(sizes);
+      jobs_.push_back(job.get());
+    }
   }
 
   void run(std::span<const Launch> launches, Stream /*stream*/) override {
@@ -69,7 +74,8 @@ class CpuSequence final : public Sequence {
 
  private:
   std::shared_ptr<Executor> executor_;
-  std::vector<std::unique_ptr<Job>> jobs_;
+  std::map<const Kernel*, std::unique_ptr<Job>> job_of_;
+  std::vector<const Job*> jobs_;
 };
 
 class CpuQueue final : public Queue {

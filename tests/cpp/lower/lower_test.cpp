@@ -126,13 +126,13 @@ TEST(Lower, WhatCannotBeProvedBecomesAGuard) {
 
 TEST(Lower, ListsEachUnsupportedNodeButNotItsUsers) {
   Program program = taking({4});
-  append(program, "a", "aten::nonzero", {ref("x")});
+  append(program, "a", "aten::bincount", {ref("x")});
   append(program, "b", "aten::relu", {ref("a")});
   append(program, "c", "mine::magic", {ref("b")});
   append(program, "d", "aten::select", {ref("x"), integer(0), integer(4)});
   std::vector<std::string> listed;
   for (const UnsupportedNode& node : unsupported(program)) listed.push_back(node.op);
-  EXPECT_THAT(listed, testing::ElementsAre("aten.nonzero.default", "mine.magic.default", "aten.select.default"));
+  EXPECT_THAT(listed, testing::ElementsAre("aten.bincount.default", "mine.magic.default", "aten.select.default"));
   EXPECT_THAT([&] { lower(program); }, ThrowsMessage<Error>(HasSubstr("mine.magic.default in module 'block'")));
 }
 

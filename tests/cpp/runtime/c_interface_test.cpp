@@ -21,10 +21,14 @@ class CInterface : public testing::Test {
       b.graph().updates.push_back({0, (x + x).id});
     });
     blueprint.metadata = "kept";
-    std::string bytes;
-    write_engine_file(blueprint, [&](std::string_view piece) { bytes += piece; });
     ASSERT_EQ(cupola_settings_create(&settings_), CUPOLA_OK);
     ASSERT_EQ(cupola_settings_set(settings_, "backend", "cpu"), CUPOLA_OK);
+    load(blueprint);
+  }
+  void load(const Blueprint& blueprint) {
+    cupola_engine_destroy(engine_);
+    std::string bytes;
+    write_engine_file(blueprint, [&](std::string_view piece) { bytes += piece; });
     ASSERT_EQ(cupola_engine_deserialize(bytes.data(), bytes.size(), settings_, &engine_), CUPOLA_OK);
   }
   void TearDown() override {
@@ -35,6 +39,29 @@ class CInterface : public testing::Test {
   cupola_settings* settings_ = nullptr;
   cupola_engine* engine_ = nullptr;
 };
+
+TEST_F(CInterface, AnOutputWhoseSizeIsCountedIsAskedForDuringTheCall) {
+  load(blueprint_of([](Builder& b) {
+    const Expr length = b.count(b.input("length", DType::I64, {}), {"counted", 0, 9, 4});
+    b.output("y", b.index({length}, Expr::axis(0, length) * length));
+  }));
+  Array<int64_t> length({}, 3), y({2});
+  TensorRef input = length.ref(), output = y.ref();
+  EXPECT_EQ(cupola_engine_run(engine_, &input, 1, &output, 1, nullptr), CUPOLA_INVALID_ARGUMENT);
+  EXPECT_THAT(cupola_last_error(), HasSubstr("must be 3, since counted is 3 from the contents"));
+  ASSERT_EQ(cupola_engine_output_shapes(engine_, &input, 1, &output, 1), CUPOLA_OK);
+  EXPECT_THAT(y.shape, ElementsAre(-1));
+
+  const cupola_output_fn allocate = [](void* array, size_t /*index*/, cupola_tensor* tensor) {
+    if (array != nullptr) tensor->data = (*static_cast<Array<int64_t>*>(array) = Array<int64_t>({*tensor->shape})).data;
+    return array != nullptr ? 0 : 1;
+  };
+  EXPECT_EQ(cupola_engine_run_allocating(engine_, &input, 1, allocate, nullptr, nullptr), CUPOLA_CANCELLED);
+  ASSERT_EQ(cupola_engine_run_allocating(engine_, &input, 1, allocate, &y, nullptr), CUPOLA_OK);
+  EXPECT_THAT(y.values(), ElementsAre(0, 3, 6));
+  *length.data = 10;
+  EXPECT_EQ(cupola_engine_run_allocating(engine_, &input, 1, allocate, &y, nullptr), CUPOLA_INVALID_ARGUMENT);
+}
 
 TEST_F(CInterface, PortsDescribeTheSignature) {
   cupola_port x{sizeof(x)}, y{sizeof(y)};

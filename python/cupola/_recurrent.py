@@ -1,0 +1,45 @@
+"""Traces a recurrent layer by its shapes alone.
+
+Export records the layer as one operator, but finds its result by running every step. That takes time in proportion to
+the length, and ties the export to the length of the example.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+def _results(
+    input: torch.Tensor,
+    hx: torch.Tensor | list[torch.Tensor],
+    params: list[torch.Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[torch.Tensor, ...]:
+    states = [hx] if isinstance(hx, torch.Tensor) else hx
+    steps_first = input.transpose(0, 1) if batch_first else input
+    output = input.new_empty(*steps_first.shape[:2], states[0].shape[-1] * (2 if bidirectional else 1))
+    return output.transpose(0, 1) if batch_first else output, *(state.new_empty(state.shape) for state in states)
+
+
+@contextlib.contextmanager
+def whole_layers() -> Iterator[None]:
+    keys: Any = torch._C.DispatchKey
+    kernels = dict.fromkeys([keys.Autograd, keys.CompositeImplicitAutograd], _results)
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        # The layers only refresh a list of their own parameters.
+        warnings.filterwarnings("ignore", r"The tensor attributes (\S*\._flat_weights\[\d+\],? )+were assigned")
+        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            operator = getattr(torch.ops.aten, name).input
+            operator._dispatch_cache.clear()
+            stack.callback(operator._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(operator.py_kernels, kernels))
+        yield
