@@ -41,6 +41,7 @@ class CommandLine {
     CLI::App& inspecting = add_command("inspect", "Describe an engine or a .pt2 file", inspect);
     inspecting.add_option("file", arguments_.file, "An engine or a .pt2 file")->required();
     accept_specs(inspecting);
+    add_partition_flags(inspecting);
 
     add_command("doctor", "List the devices and libraries that were found", doctor);
   }
@@ -96,22 +97,33 @@ class CommandLine {
     add_setting(command, "--workspace-size", "workspace_size", "The most scratch bytes for one kernel");
     add_switch(command, "--disable-tf32", "disable_tf32", "Never use TF32 for float32 work");
     add_switch(command, "--require-full-compilation", "require_full_compilation", "Refuse unsupported operators");
+    add_partition_flags(command);
     command.add_flag("--save-engine", arguments_.save_engine, "Write an engine whatever the output's name");
-    add_repeated(
-        command, "-p,--enable-precision", "A type that the model computes in", [this](const std::string& name) {
-          precisions_ += fmt::format("{}\"{}\"", precisions_.empty() ? "" : ",", cupola_dtype_name(dtype(name)));
-          arguments_.settings.set("enabled_precisions", "[" + precisions_ + "]");
-        });
+    add_repeated(command, "-p,--enable-precision", "A type that the model computes in",
+                 [this](const std::string& name) { append("enabled_precisions", cupola_dtype_name(dtype(name))); });
     // These steer TensorRT. The settings table says what each does here.
     const char* unused = "Accepted, with no effect";
     add_switch(command, "--sparse-weights", "sparse_weights", unused);
     add_switch(command, "--truncate,--truncate-long-double,--truncate-64bit", "truncate_long_and_double", unused);
     add_switch(command, "--allow-shape-tensors", "allow_shape_tensors", unused);
     add_setting(command, "--engine-capability", "engine_capability", "Only standard is accepted");
-    add_setting(command, "--mbs,--min-block-size", "min_block_size", unused);
     add_setting(command, "--dla-sram-size", "dla_sram_size", unused);
     add_setting(command, "--dla-local-dram-size", "dla_local_dram_size", unused);
     add_setting(command, "--dla-global-dram-size", "dla_global_dram_size", unused);
+  }
+
+  void add_partition_flags(CLI::App& command) {
+    add_setting(command, "--mbs,--min-block-size", "min_block_size", "The fewest operators that get an engine");
+    add_repeated(command, "--teo,--torch-executed-op", "An operator to leave to PyTorch",
+                 [this](const std::string& name) { append("torch_executed_ops", name); });
+    add_repeated(command, "--tem,--torch-executed-mod", "A module to leave to PyTorch",
+                 [this](const std::string& name) { append("torch_executed_modules", name); });
+  }
+
+  void append(const char* setting, std::string_view entry) {
+    std::string& entries = lists_[setting];
+    entries += fmt::format("{}{:?}", entries.empty() ? "" : ",", entry);
+    arguments_.settings.set(setting, "[" + entries + "]");
   }
 
   // As a list of positionals, CLI11 would split a spec in square brackets at its commas.
@@ -151,7 +163,8 @@ class CommandLine {
   CLI::App app_{"Compiles PyTorch models into fast inference engines, and runs them.", "cupola"};
   std::map<const CLI::App*, Command> commands_;
   Arguments arguments_;
-  std::string device_, precisions_;
+  std::map<std::string, std::string> lists_;  // for each setting, its entries so far
+  std::string device_;
   int gpu_ = -1;
 };
 

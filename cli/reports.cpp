@@ -47,14 +47,14 @@ void print_signature(const Json& report) {
 
 void print_program(const Json& report) {
   print_signature(report);
-  Rows operators, unsupported;
+  Rows operators, left;
   for (const auto& [name, count] : report.at("operators").items()) operators.push_back({name, plain(count)});
-  for (const Json& node : report.at("unsupported")) {
-    unsupported.push_back({node.at("op"), node.at("module"), node.at("reason")});
+  for (const Json& node : report.at("partition").at("left")) {
+    left.push_back({node.at("op"), node.at("module"), node.at("reason")});
   }
   print_section("operators", operators);
-  print_section("unsupported", unsupported);
-  if (unsupported.empty()) fmt::print("every operator is supported\n");
+  print_section("left to PyTorch, so this file cannot become one engine", left);
+  if (report.at("partition").at("steps").empty()) fmt::print("every operator is supported\n");
 }
 
 void print_engine(const Json& report) {

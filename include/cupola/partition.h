@@ -14,7 +14,8 @@ typedef struct cupola_partition cupola_partition;
 
 /* Follows the settings min_block_size, torch_executed_ops and torch_executed_modules, and fails under
  * require_full_compilation where anything would be left to PyTorch. It needs the types that the export records for
- * the results of nodes that Cupola cannot lower; what uses a result with none stays in PyTorch too.
+ * the results of nodes that Cupola cannot lower; what uses a result with none stays in PyTorch too. It logs a warning
+ * that says what stays.
  *
  * Set `is_fragment` where the program is one part of a model that goes on in PyTorch. Its results then keep eager's
  * layout and aliasing, and min_block_size applies even where every operator is supported. */
@@ -24,7 +25,8 @@ CUPOLA_API void cupola_partition_destroy(cupola_partition* partition);
 
 /* Writes a JSON object. Nodes and values go by their names in the export.
  *
- *   "steps": what to do, in order. Every value then exists, or is in "aliases". Each step has a "kind":
+ *   "steps": none where cupola_compile takes the program whole. Otherwise what to do, in order, after which each of
+ *   the program's results exists or is in "aliases". Each step has a "kind":
  *     "check":   an engine that takes the program's tensor inputs and computes nothing. It refuses wrong ones.
  *     "engine":  an engine with these "inputs" and "outputs". Inputs may be weights, which the caller then owns,
  *                and may be written. Axis i of an output is axis "order"[i] of the value: permute it back.

@@ -1,4 +1,5 @@
 // cupola._native: the C interface, for the package's own use. _native.pyi lists what it offers.
+#include <cupola/partition.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -62,8 +63,8 @@ class Program {
     }
   }
 
-  // `progress(phase, done, total)` returns whether to go on.
-  Engine* compile(const nb::bytes& metadata, const nb::callable& progress) const {
+  // `progress(phase, done, total)` returns whether to go on. `step` is one of the partition's, or -1 for the whole.
+  Engine* compile(const nb::bytes& metadata, const nb::callable& progress, int step) const {
     cupola_compile_options options = this->options();
     options.metadata = metadata.c_str();
     options.metadata_size = metadata.size();
@@ -78,8 +79,19 @@ class Program {
       }
     };
     cupola_engine* engine = nullptr;
-    check_unlocked([&] { return cupola_compile(program_.get(), &options, &engine); });
+    check_unlocked([&] {
+      return step < 0 ? cupola_compile(program_.get(), &options, &engine)
+                      : cupola_partition_compile(partition_.get(), step, &options, &engine);
+    });
     return new Engine(engine);
+  }
+
+  std::string partition(bool is_fragment) {
+    const cupola_compile_options options = this->options();
+    cupola_partition* partition = nullptr;
+    check_unlocked([&] { return cupola_partition_create(program_.get(), &options, is_fragment ? 1 : 0, &partition); });
+    partition_.reset(partition);
+    return collect([&](auto write, void* user) { return cupola_partition_describe(partition, write, user); });
   }
 
   std::string inspect() const {
@@ -104,6 +116,7 @@ class Program {
   }
 
   std::unique_ptr<cupola_program, Destroy<cupola_program_destroy>> program_;
+  std::unique_ptr<cupola_partition, Destroy<cupola_partition_destroy>> partition_;
   std::vector<InputSpec> inputs_;
   std::vector<cupola_input_spec> specs_;  // point into inputs_
   const cupola_settings* settings_;
@@ -169,7 +182,8 @@ void bind(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<const nb::bytes&, const nb::dict&, std::vector<InputSpec>, const Settings&>(),
            nb::keep_alive<1, 5>())
-      .def("compile", &Program::compile)
+      .def("compile", &Program::compile, nb::arg("metadata"), nb::arg("progress"), nb::arg("step") = -1)
+      .def("partition", &Program::partition)
       .def("inspect", &Program::inspect)
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);
 

@@ -6,9 +6,15 @@
 
 #include "api/reports.hpp"
 #include "api/support.hpp"
+#include "cupola/partition.h"
 #include "import/exported_program.hpp"
-#include "lower/lower.hpp"
+#include "lower/partition.hpp"
 #include "platform/log.hpp"
+
+struct cupola_partition {
+  cupola::Partition partition;
+  std::shared_ptr<void> borrowed;
+};
 
 namespace cupola::api {
 namespace {
@@ -119,9 +125,12 @@ void apply_specs(aten::Program& program, const cupola_compile_options& options) 
 class Request {
  public:
   Request(const cupola_program* source, const cupola_compile_options* options)
-      : options_(options != nullptr ? sized(options, "options") : cupola_compile_options{}),
-        program_(required(source, "program")->program) {
+      : Request(required(source, "program")->program, options) {
     apply_specs(program_, options_);
+  }
+  Request(aten::Program program, const cupola_compile_options* options)
+      : options_(options != nullptr ? sized(options, "options") : cupola_compile_options{}),
+        program_(std::move(program)) {
     if (settings().flag("debug") && !logs(LogLevel::Debug)) {
       level_before_ = log_level();
       set_log_level(LogLevel::Debug);
@@ -143,10 +152,20 @@ class Request {
     };
   }
 
+  PartitionOptions partition_options() const {
+    return {settings().count("min_block_size"), settings().list("torch_executed_ops"),
+            settings().list("torch_executed_modules"), settings().flag("require_full_compilation")};
+  }
+
   Blueprint blueprint() const {
+    refuse_torch_executed(program_, partition_options());
+    return blueprint(settings());
+  }
+
+  Blueprint blueprint(const Settings& settings) const {
     for (const aten::Weight& weight : program_.weights) require_unchanged(weight.tensor.data);
     const auto metadata = required(options_.metadata, options_.metadata_size, "metadata");
-    return make_blueprint(lower(program_), settings(), {metadata.begin(), metadata.end()});
+    return make_blueprint(lower(program_), settings, {metadata.begin(), metadata.end()});
   }
 
  private:
@@ -154,6 +173,21 @@ class Request {
   aten::Program program_;
   std::optional<LogLevel> level_before_;
 };
+
+// Throws unless some engine computes in the types that enabled_precisions names.
+void check_precisions_of(const std::vector<PartitionStep>& steps, const Settings& settings) {
+  std::exception_ptr refusal;
+  for (const PartitionStep& step : steps) {
+    if (step.kind != PartitionStep::Kind::Engine) continue;
+    try {
+      make_blueprint(lower(step.program), settings, "");
+      return;
+    } catch (const Error&) {
+      refusal = std::current_exception();
+    }
+  }
+  if (refusal) std::rethrow_exception(refusal);
+}
 
 int parse_architecture(std::string_view name) {
   std::string_view digits = name.starts_with("sm_") ? name.substr(3) : name;
@@ -219,7 +253,52 @@ cupola_status cupola_compile(const cupola_program* program, const cupola_compile
 
 cupola_status cupola_program_inspect(const cupola_program* program, const cupola_compile_options* options,
                                      cupola_write_fn write, void* user) {
-  return guarded([&] { deliver(program_report(Request(program, options).program()), write, user); });
+  return guarded([&] {
+    const Request request(program, options);
+    PartitionOptions asked = request.partition_options();
+    asked.require_full_compilation = false;  // the report says what stands in its way
+    deliver(program_report(request.program(), asked), write, user);
+  });
+}
+
+cupola_status cupola_partition_create(const cupola_program* program, const cupola_compile_options* options,
+                                      int32_t is_fragment, cupola_partition** partition) {
+  return guarded([&] {
+    *required(partition, "partition") = nullptr;
+    const Request request(program, options);
+    PartitionOptions asked = request.partition_options();
+    asked.is_fragment = is_fragment != 0;
+    Partition parts = cupola::partition(request.program(), asked);
+    if (!parts.left.empty()) log(parts.is_only_small ? LogLevel::Info : LogLevel::Warning, summarise(parts));
+    for (const std::string& entry : parts.unmatched) {
+      if (asked.is_fragment) break;  // it may name something in another fragment
+      log(LogLevel::Warning, fmt::format("'{}' is to run in PyTorch, but names no operator or module here", entry));
+    }
+    *partition = new cupola_partition{std::move(parts), program->borrowed};
+  });
+}
+
+void cupola_partition_destroy(cupola_partition* partition) { delete partition; }
+
+cupola_status cupola_partition_describe(const cupola_partition* partition, cupola_write_fn write, void* user) {
+  return guarded([&] { deliver(partition_report(required(partition, "partition")->partition), write, user); });
+}
+
+cupola_status cupola_partition_compile(const cupola_partition* partition, size_t step,
+                                       const cupola_compile_options* options, cupola_engine** engine) {
+  return guarded([&] {
+    *required(engine, "engine") = nullptr;
+    const std::vector<PartitionStep>& steps = required(partition, "partition")->partition.steps;
+    if (step >= steps.size() || steps[step].kind == PartitionStep::Kind::PyTorch) {
+      fail(ErrorKind::InvalidArgument, "step {} of the partition is not an engine or a check", step);
+    }
+    const Request request(steps[step].program, options);
+    // One step need not use every type that the model does, so the types are checked over all of them.
+    Settings settings = request.settings();
+    if (step == 0) check_precisions_of(steps, settings);
+    settings.set("enabled_precisions", "null");
+    *engine = new cupola_engine(request.blueprint(settings), settings, request.progress());
+  });
 }
 
 cupola_status cupola_program_compile_cuda_kernels(const cupola_program* program, const cupola_compile_options* options,

@@ -62,6 +62,33 @@ void count_operators(const aten::Body& body, std::map<std::string, int>& counts)
   }
 }
 
+Json nodes_json(const std::vector<UnsupportedNode>& nodes) {
+  Json list = Json::array();
+  for (const auto& [node, op, module, reason] : nodes) {
+    list.push_back({{"node", node}, {"op", op}, {"module", module}, {"reason", reason}});
+  }
+  return list;
+}
+
+Json step_json(const PartitionStep& step) {
+  if (step.kind == PartitionStep::Kind::PyTorch) return {{"kind", "pytorch"}, {"nodes", step.nodes}};
+  Json outputs = Json::array();
+  for (const auto& [value, order] : step.outputs) outputs.push_back({{"name", value}, {"order", order}});
+  return {{"kind", step.kind == PartitionStep::Kind::Check ? "check" : "engine"},
+          {"inputs", step.inputs},
+          {"outputs", outputs}};
+}
+
+Json partition_json(const Partition& partition) {
+  Json steps = Json::array();
+  for (const PartitionStep& step : partition.steps) steps.push_back(step_json(step));
+  return {{"steps", steps},
+          {"aliases", partition.aliases},
+          {"written", partition.written},
+          {"left", nodes_json(partition.left)},
+          {"summary", summarise(partition)}};
+}
+
 Json backend_json(const BackendEntry& entry) {
   Json json = {{"name", entry.name}, {"usable", false}, {"fingerprint", ""}, {"problem", ""}};
   try {
@@ -107,12 +134,13 @@ std::string engine_report(const Engine& engine) {
   return text_of(report);
 }
 
-std::string program_report(const aten::Program& program) {
-  Json report = {{"kind", "program"}, {"unsupported", Json::array()}};
-  for (const auto& [node, op, module, reason] : unsupported(program)) {
-    report["unsupported"].push_back({{"node", node}, {"op", op}, {"module", module}, {"reason", reason}});
-  }
-  if (report["unsupported"].empty()) {
+std::string partition_report(const Partition& partition) { return text_of(partition_json(partition)); }
+
+std::string program_report(const aten::Program& program, const PartitionOptions& options) {
+  const Partition parts = partition(program, options);
+  Json report = {
+      {"kind", "program"}, {"unsupported", nodes_json(unsupported(program))}, {"partition", partition_json(parts)}};
+  if (parts.steps.empty()) {
     add_signature(report, lower(program));
   } else {
     // The outputs' types come from lowering.

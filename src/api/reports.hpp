@@ -3,13 +3,14 @@
 
 #include <string>
 
-#include "import/aten_graph.hpp"
+#include "lower/partition.hpp"
 #include "runtime/engine.hpp"
 
 namespace cupola::api {
 
 std::string engine_report(const Engine& engine);
-std::string program_report(const aten::Program& program);
+std::string program_report(const aten::Program& program, const PartitionOptions& options);
+std::string partition_report(const Partition& partition);
 std::string doctor_report();
 
 }  // namespace cupola::api

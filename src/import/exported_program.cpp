@@ -76,7 +76,12 @@ class ProgramReader {
   void read_weight(Weight::Kind kind, const json& spec, const char* name_field) {
     const auto value = spec.at("arg").at("name").get<std::string>(), name = spec.at(name_field).get<std::string>();
     const auto found = tensors_.find(name);
-    if (found == tensors_.end()) fail(ErrorKind::BadFile, "the exported program lacks its tensor '{}'", name);
+    // A complex tensor, say. What uses it is unsupported, which leaves the rest of the model to compile.
+    const json& types = module_.at("graph").at("tensor_values");
+    if (types.contains(value) && !program_.body.recorded_types.contains(value)) return;
+    if (found == tensors_.end())
+      fail(ErrorKind::BadFile,
+           "the exported program lacks its tensor '{}', or has a complex or sparse one in its place", name);
     program_.weights.push_back({kind, value, name, found->second});
   }
 

@@ -130,6 +130,8 @@ class Pt2Reader {
       }
       const std::string path = folder + entry.at("path_name").get<std::string>();
       const json& meta = entry.at("tensor_meta");
+      // The graph says whether this is a fault, or a weight that only PyTorch can use.
+      if (!read_tensor_type(meta)) continue;
       const auto [view, is_new] = views.try_emplace(path + meta.dump());
       const StridedTensor source = read_geometry(meta, name, member(path).size);
       if (is_new) view->second = read_tensor(meta, source, member(path));

@@ -15,13 +15,6 @@ constexpr Name kBranches = "higher_order::cond";
 // Every operator may have these. Only `out` and `memory_format` have any effect here.
 constexpr Name kCommonParameters[] = {"out", "memory_format", "layout", "device", "pin_memory", "non_blocking"};
 
-void for_each_ref(const aten::Argument& argument, const std::function<void(const std::string&)>& visit) {
-  if (const auto* ref = std::get_if<aten::Ref>(&argument.value)) visit(ref->name);
-  if (const auto* list = std::get_if<aten::Argument::List>(&argument.value)) {
-    for (const aten::Argument& element : *list) for_each_ref(element, visit);
-  }
-}
-
 bool uses_lost_value(const aten::Node& node, const Scope& scope) {
   bool lost = false;
   for (const auto& [name, argument] : node.arguments) {
@@ -138,6 +131,13 @@ void bind_results(const aten::Node& node, const Item& item, const std::vector<in
 }
 
 }  // namespace
+
+void for_each_ref(const aten::Argument& argument, const std::function<void(const std::string&)>& visit) {
+  if (const auto* ref = std::get_if<aten::Ref>(&argument.value)) visit(ref->name);
+  if (const auto* list = std::get_if<aten::Argument::List>(&argument.value)) {
+    for (const aten::Argument& element : *list) for_each_ref(element, visit);
+  }
+}
 
 std::optional<std::vector<int>> Scope::order_of(const std::string& name, std::vector<int> otherwise) const {
   const auto recorded = body.recorded_types.find(name);

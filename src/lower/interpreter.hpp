@@ -11,6 +11,8 @@
 
 namespace cupola::lowering {
 
+void for_each_ref(const aten::Argument& argument, const std::function<void(const std::string&)>& visit);
+
 // The names of one body.
 struct Scope {
   const aten::Body& body;

@@ -146,10 +146,13 @@ class ProgramLowering {
   std::map<std::tuple<const std::byte*, DType, std::vector<int64_t>>, size_t> tied_;
 };
 
+}  // namespace
+}  // namespace lowering
+
 std::string describe(const std::vector<UnsupportedNode>& failures) {
   constexpr size_t kMostListed = 10;
   std::set<std::pair<std::string, std::string>> listed;
-  std::string text = "cannot compile the model whole:";
+  std::string text;
   for (const auto& [node, op, module, reason] : failures) {
     if (listed.size() == kMostListed || !listed.emplace(op, reason).second) continue;
     text += fmt::format("\n  {}{}: {}", op, module.empty() ? "" : fmt::format(" in module '{}'", module), reason);
@@ -158,12 +161,10 @@ std::string describe(const std::vector<UnsupportedNode>& failures) {
   return text;
 }
 
-}  // namespace
-}  // namespace lowering
-
 Graph lower(const aten::Program& program) {
   lowering::ProgramLowering lowered(program);
-  if (!lowered.failures().empty()) fail(ErrorKind::Unsupported, "{}", lowering::describe(lowered.failures()));
+  if (!lowered.failures().empty())
+    fail(ErrorKind::Unsupported, "cannot compile the model whole:{}", describe(lowered.failures()));
   return lowered.finish();
 }
 

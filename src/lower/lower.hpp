@@ -23,6 +23,9 @@ struct UnsupportedNode {
 // unknown.
 std::vector<UnsupportedNode> unsupported(const aten::Program& program);
 
+// One indented line for each operator and reason, each after a line break.
+std::string describe(const std::vector<UnsupportedNode>& failures);
+
 struct OperatorFamily {
   std::string name;
   std::vector<std::string> operators;  // "aten::add"; in-place and out= forms are implied

@@ -64,7 +64,6 @@ void check_capability(Json& value) {
 }
 
 constexpr std::string_view kNoAutocast = "Convert the model with .half() or .bfloat16(), or export it under autocast.";
-constexpr std::string_view kNoPartition = "A model is compiled whole or refused.";
 constexpr std::string_view kNoRefit = "Compile again with the new weights; the tuning results are reused.";
 constexpr std::string_view kOneCache =
     "The environment variables CUPOLA_CACHE_DIR and CUPOLA_CACHE_SIZE set the cache.";
@@ -88,7 +87,10 @@ constexpr Definition kDefinitions[] = {
     {"workspace_size", Core, Count, "0", "The most scratch bytes that a kernel may need at the tuned sizes; 0 is any."},
     {"cache_built_engines", Core, Flag, "true", "Write tuning results to the cache."},
     {"reuse_cached_engines", Core, Flag, "true", "Read tuning results from the cache."},
-    {"require_full_compilation", Core, Flag, "false", "Refuse a model with an unsupported operator."},
+    {"require_full_compilation", Core, Flag, "false", "Refuse a model of which PyTorch would run any part."},
+    {"min_block_size", Core, Count, "5", "In a partly compiled model, the fewest operators that get an engine."},
+    {"torch_executed_ops", Core, List, "[]", "Operators to leave to PyTorch, such as aten.add or aten.add.Tensor."},
+    {"torch_executed_modules", Core, List, "[]", "Modules to leave to PyTorch, by path or by class."},
     {"debug", Core, Flag, "false", "Log at the debug level while compiling."},
 
     {"check", FrontEnd, Flag, "true", "Compare the engine with PyTorch on the example inputs."},
@@ -101,8 +103,6 @@ constexpr Definition kDefinitions[] = {
     {"autocast_excluded_ops", Missing, List, "[]", kNoAutocast},
     {"autocast_max_output_threshold", Missing, Any, "512", kNoAutocast},
     {"autocast_calibration_dataloader", Missing, Any, "null", kNoAutocast},
-    {"torch_executed_ops", Missing, List, "[]", kNoPartition},
-    {"torch_executed_modules", Missing, List, "[]", kNoPartition},
     {"num_avg_timing_iters", Missing, Count, "1", "The timer chooses its own number of runs."},
     {"engine_cache_dir", Missing, Text, "null", kOneCache},
     {"engine_cache_size", Missing, Count, "null", kOneCache},
@@ -114,7 +114,6 @@ constexpr Definition kDefinitions[] = {
     {"strip_engine_weights", Missing, Flag, "false", "An engine file always holds its weights."},
     {"enable_weight_streaming", Missing, Flag, "false", "All weights stay on the device."},
 
-    {"min_block_size", None, Count, "5", kNoPartition},
     {"use_fp32_acc", None, Flag, "false", "Sums always accumulate in float32."},
     {"truncate_double", None, Flag, "false", kNeverNarrowed},
     {"truncate_long_and_double", None, Flag, "false", kNeverNarrowed},
