@@ -77,7 +77,7 @@ class Measurement:
             self.program = self.timed(self.result["cupola"], "export_s", export)
 
     def build(self, key: str) -> Any:
-        settings = {"check": False} | self.options.settings
+        settings = {"check": False, "require_full_compilation": True} | self.options.settings
         build = functools.partial(cupola.dynamo.compile, self.program, self.buffers[0], **settings)
         return self.timed(self.result["cupola"], key, build)
 

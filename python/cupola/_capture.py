@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _eager, _guards, _recurrent, _trees
+from cupola import _caches, _eager, _guards, _recurrent, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
@@ -61,17 +61,24 @@ def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = Fal
     model = _eager.replica(model, lambda tensor: tensor)
     if in_eval_mode:
         model.eval()
+    inputs = examples.where(_traced_shape)
+    with _caches.watching(model) as updates:
+        program = export_call(model, inputs, _dynamic_shapes(examples, inputs), examples.device.type)
+    program.graph_module.meta["cupola_cache_updates"] = updates
+    return program
+
+
+def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind: str) -> ExportedProgram:
+    """Exports a model that may be changed, on a device of this kind."""
     # Export records only the autocast regions that begin inside forward, so move the caller's there.
-    kind = examples.device.type
     if torch.is_autocast_enabled(kind):
         model.forward = torch.autocast(kind, torch.get_autocast_dtype(kind))(model.forward)
 
-    args, kwargs = inputs = examples.where(_traced_shape)
-    shapes = _dynamic_shapes(examples, inputs)
+    args, kwargs = inputs
     guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
     with torch.no_grad(), torch.autocast(kind, enabled=False), guards, _recurrent.whole_layers():
         try:
-            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)  # type: ignore[arg-type]
+            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
         except Exception as error:
             raise UnsupportedError(f"torch.export cannot capture the model: {error}") from error
 

@@ -99,7 +99,10 @@ def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Input
     disabled = _settings.get(job.settings, "disable_tf32")
     with _eager.without_tf32() if disabled else contextlib.nullcontext():
         expected = accuracy.baseline(model, *inputs, ties=True)
-        floor = max(expected.floor, accuracy.floor_for(list(_capture.weights_of(job.program).values()), engine.device))
+        # torch.compile passes the weights as arguments.
+        passed = [leaf for leaf in job.examples.leaves if isinstance(leaf, torch.nn.Parameter)]
+        weights = [*_capture.weights_of(job.program).values(), *passed]
+        floor = max(expected.floor, accuracy.floor_for(weights, engine.device))
     # A model on a GPU may leave a result on the CPU, but an engine has one device.
     at_home = functools.partial(pytree.tree_map_only, torch.Tensor, lambda tensor: tensor.to(job.examples.device))
     return dataclasses.replace(expected, eager=at_home(expected.eager), precise=at_home(expected.precise), floor=floor)
@@ -108,7 +111,30 @@ def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Input
 def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> None:
     engine = compiled._engine
     model: Callable[..., Any] = job.program.module() if job.model is None else job.model
-    ours: Callable[..., Any] = compiled
+    corners = _shapes(job, engine)
+    for index, shapes in enumerate(corners):
+        if shapes in corners[:index] or _refusal(engine, shapes) is not None:
+            continue
+        try:
+            check_on(job, engine, compiled, model, job.examples.at(shapes), progress, twice=index == 0)
+        except CupolaError:
+            raise
+        except (RuntimeError, AssertionError, IndexError):
+            # An export's own range may reach sizes at which the model itself fails.
+            if index == 0 or any(job.declared()):
+                raise
+
+
+def check_on(
+    job: Job,
+    engine: _native.Engine,
+    ours: Callable[..., Any],
+    model: Callable[..., Any],
+    inputs: _eager.Inputs,
+    progress: Progress,
+    twice: bool = False,
+) -> None:
+    """Raises unless `ours`, which calls the engine, gives what `model` does for these inputs."""
     if any(port["written"] for port in engine.inputs):
         model, ours = _WithInputs(model), _WithInputs(ours)
 
@@ -116,31 +142,19 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
         expected = _baseline(job, engine, model, inputs)
         return _call(ours, engine, inputs, job.examples.device), expected
 
-    corners = _shapes(job, engine)
-    for index, shapes in enumerate(corners):
-        if shapes in corners[:index] or _refusal(engine, shapes) is not None:
-            continue
-        progress.report("checking against PyTorch")
-        inputs = job.examples.at(shapes)
-        try:
-            first = results(inputs)
-        except CupolaError:
-            raise
-        except (RuntimeError, AssertionError, IndexError):
-            # An export's own range may reach sizes at which the model itself fails.
-            if index == 0 or any(job.declared()):
-                raise
-            continue
-        report = accuracy.judge([first])
-        if not report.ok and any(tensor.numel() < _TINY for tensor in _eager.tensors_in(first[0])):
-            report = accuracy.judge([first, *(results(_scaled(inputs, 1 - step / 61)) for step in range(1, 8))])
-        if not report.ok:
-            raise AccuracyError(
-                f"the engine differs from PyTorch for inputs of shapes {shapes}: {report.problem}. "
-                f"{_locate(job, inputs, progress)} (check=False skips this check.)"
-            )
-        if index == 0:
-            _check_second_call(job, engine, _SecondCall(model), _SecondCall(ours), inputs, first[1])
+    progress.report("checking against PyTorch")
+    first = results(inputs)
+    report = accuracy.judge([first])
+    if not report.ok and any(tensor.numel() < _TINY for tensor in _eager.tensors_in(first[0])):
+        report = accuracy.judge([first, *(results(_scaled(inputs, 1 - step / 61)) for step in range(1, 8))])
+    if not report.ok:
+        shapes = [list(tensor.shape) for tensor in _eager.tensors_in(inputs)]
+        raise AccuracyError(
+            f"the engine differs from PyTorch for inputs of shapes {shapes}: {report.problem}. "
+            f"{_locate(job, inputs, progress)} (check=False skips this check.)"
+        )
+    if twice:
+        _check_second_call(job, engine, _SecondCall(model), _SecondCall(ours), inputs, first[1])
 
 
 def _check_second_call(

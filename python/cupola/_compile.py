@@ -1,13 +1,12 @@
 """cupola.compile."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _check, _examples, _settings
+from cupola import _check, _examples, _fallback, _settings
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._module import CompiledModule
@@ -42,10 +41,10 @@ def compile(
         progress.report("exporting")
         job = Job.of(module, _examples.gather(inputs, arg_inputs, kwarg_inputs), settings)
         if _settings.get(job.settings, "dryrun"):
-            print(json.dumps(json.loads(job.native().inspect()), indent=2))
+            print(_fallback.dry_run(job))
             return module
         signature = Signature.of(job.program, None if job.model is None else job.model.forward)
-        engine = job.build(progress, signature.dumps())
+        engine = _fallback.build(job, progress, signature.dumps())
         compiled = CompiledModule(engine, signature)
         _check.check_range(job, engine)
         if _settings.get(job.settings, "check"):

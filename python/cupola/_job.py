@@ -56,7 +56,8 @@ class Job:
             low, best, high = (spec.min_shape, spec.opt_shape, spec.max_shape) if declared else ((), (), ())
             specs.append((low, best, high, spec.format != torch.contiguous_format))
         text = json.dumps(document or _capture.serialise(self.program), allow_nan=False)
-        weights = _capture.on_host(_capture.weights_of(self.program))
+        # The core has no complex type, and leaves what uses such a weight to PyTorch.
+        weights = _capture.on_host({k: t for k, t in _capture.weights_of(self.program).items() if not t.is_complex()})
         return _native.Program(text.encode(), weights, specs, self.settings)
 
     def build(

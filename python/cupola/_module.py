@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from cupola import _native, _settings
+from cupola import _caches, _native, _settings
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._signature import Signature
 from cupola._specs import best_device
 
 
-def _runner(engine: _native.Engine) -> Callable[[tuple[torch.Tensor, ...]], list[torch.Tensor]]:
+def runner(engine: _native.Engine) -> Callable[[tuple[torch.Tensor, ...]], list[torch.Tensor]]:
     written = [index for index, port in enumerate(engine.inputs) if port["written"]]
 
     def run_and_mark(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
@@ -37,7 +37,7 @@ class CompiledModule(torch.nn.Module):
             or Signature.loads(engine.metadata)
             or Signature.flat([port["name"] for port in engine.inputs], len(engine.outputs))
         )
-        self._run = _runner(engine)
+        self._run = runner(engine)
         self._plain_calls = self._signature.plain_calls()
         self._build_result = self._signature.result_builder()
 
@@ -55,7 +55,12 @@ class CompiledModule(torch.nn.Module):
             tensors = (*args, *map(kwargs.__getitem__, names))
         else:
             tensors = self._signature.flatten(args, kwargs)
-        return self._build_result(self._run(tensors))
+        if not self._signature.cache_updates:
+            return self._build_result(self._run(tensors))
+        _caches.refuse_slid_windows((args, kwargs))
+        result = self._build_result(self._run(tensors))
+        self._signature.update_caches(args, kwargs, result)
+        return result
 
     @property
     def device(self) -> torch.device:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export import graph_signature as kinds
 from torch.utils import _pytree as pytree
 
-from cupola import _trees
+from cupola import _caches, _trees
 from cupola._errors import BadFileError, InvalidArgumentError, UnsupportedError
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -48,6 +48,8 @@ class Signature:
     # forward's parameters that can be given by position, and the defaults of those that have plain ones.
     positional: list[str]
     defaults: dict[str, Any]
+    # The caches that forward updates, as _caches.watching finds them.
+    cache_updates: list[list[int]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, program: ExportedProgram, forward: Callable[..., Any] | None) -> "Signature":
@@ -56,14 +58,14 @@ class Signature:
         outputs = [_leaf(spec.arg) for spec in graph.output_specs if spec.kind == kinds.OutputKind.USER_OUTPUT]
         call = program.module_call_graph[0].signature
         assert call is not None
+        updates = program.graph_module.meta.get("cupola_cache_updates", [])
         if forward is None:
-            return cls(
-                call.in_spec, call.out_spec, inputs, outputs, _exported_names(call.in_spec, call.forward_arg_names), {}
-            )
+            names = _exported_names(call.in_spec, call.forward_arg_names)
+            return cls(call.in_spec, call.out_spec, inputs, outputs, names, {}, updates)
         parameters = inspect.signature(forward).parameters.values()
         positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         defaults = {p.name: p.default for p in parameters if isinstance(p.default, _PLAIN)}
-        return cls(call.in_spec, call.out_spec, inputs, outputs, positional, defaults)
+        return cls(call.in_spec, call.out_spec, inputs, outputs, positional, defaults, updates)
 
     @classmethod
     def flat(cls, inputs: Sequence[str], output_count: int) -> "Signature":
@@ -145,6 +147,10 @@ class Signature:
                     f"got {_describe(value)}; compile it again for another value"
                 )
         return tuple(tensors)
+
+    def update_caches(self, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        given = self._by_name(args) | kwargs
+        _caches.update(self.cache_updates, {name: given.get(name) for name in self.arguments}, result)
 
     def result_builder(self) -> Callable[[list[torch.Tensor]], Any]:
         """A function from the engine's outputs to the model's result."""

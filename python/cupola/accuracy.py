@@ -104,7 +104,7 @@ def judge(results: Sequence[tuple[Any, Baseline]]) -> Report:
     pools: dict[str, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]] = {}
     for actual, expected in results:
         leaves, structure = pytree.tree_flatten(actual)
-        named, eager_structure = pytree.tree_flatten_with_path(expected.eager)
+        named, eager_structure = _flatten_with_paths(expected.eager)
         if structure != eager_structure:
             return Report(problem=f"the result is a {structure}, but eager's is a {eager_structure}")
         precise = pytree.tree_leaves(expected.precise)
@@ -137,6 +137,15 @@ def assert_matches(compiled: Callable[..., Any], model: Callable[..., Any], /, *
     if report.problem is not None:
         raise AccuracyError(report.problem)
     return report
+
+
+def _flatten_with_paths(tree: Any) -> tuple[list[tuple[Any, Any]], pytree.TreeSpec]:
+    try:
+        return pytree.tree_flatten_with_path(tree)
+    except ValueError:
+        # Diffusers registers its output classes without names for their fields.
+        leaves, structure = pytree.tree_flatten(tree)
+        return [((pytree.SequenceKey(index),), leaf) for index, leaf in enumerate(leaves)], structure
 
 
 def _identical(a: Any, b: Any) -> bool:

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _compile, _examples, _settings
+from cupola import _compile, _examples, _torch_compile
 from cupola._errors import InvalidArgumentError
 from cupola._job import Job
 
 __all__ = ["backend", "compile", "trace"]
-
-_MOST_SPECIALISATIONS = 8
 
 
 def trace(
@@ -46,22 +44,7 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="cupola", options={...})` calls.
 
-    Dynamo passes the weights as arguments of each call, and they stay so: changes to them are honoured, but nothing
-    is folded into them. Where it makes sizes dynamic, each set of sizes gets its own engine, and the latest few are
-    kept.
+    Dynamo passes the weights as arguments of each call, and they stay so unless `immutable_weights` is given: changes
+    to them are honoured, but nothing is folded into them. docs/fallback.md has the rest.
     """
-    settings = dict(options or {})
-    _settings.make(settings)
-    graph.eval()
-    engines: dict[tuple[Any, ...], Any] = {}
-
-    @torch.compiler.disable
-    def run(*args: Any) -> Any:
-        key = tuple(arg.shape if isinstance(arg, torch.Tensor) else arg for arg in args)
-        engine = engines.pop(key, None) or _compile.compile(graph, inputs=args, **settings)
-        engines[key] = engine
-        for stale in list(engines)[:-_MOST_SPECIALISATIONS]:
-            engines.pop(stale, None)
-        return engine(*args)
-
-    return run  # type: ignore[no-any-return]
+    return torch.compiler.disable(_torch_compile.Fragment(graph, example_inputs, options or {}).__call__)  # type: ignore[no-any-return]

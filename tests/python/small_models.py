@@ -17,7 +17,7 @@ def module_of(function):
 
 
 def compiled(function, *args, **kwargs):
-    return cupola.compile(module_of(function), arg_inputs=args, kwarg_inputs=kwargs)
+    return cupola.compile(module_of(function), arg_inputs=args, kwarg_inputs=kwargs, require_full_compilation=True)
 
 
 def mlp(device):

@@ -119,7 +119,7 @@ _mystery.register_fake(torch.empty_like)
 def test_an_unsupported_operator_is_named_with_its_module(capsys):
     model = nn.Sequential(nn.Identity(), nn.Sequential(module_of(lambda x: _mystery(x)))).eval()
     with pytest.raises(cupola.UnsupportedError, match=r"(?s)mystery.*1\.0"):
-        cupola.compile(model, inputs=[torch.ones(2)])
+        cupola.compile(model, inputs=[torch.ones(2)], require_full_compilation=True)
     assert cupola.compile(model, inputs=[torch.ones(2)], dryrun=True) is model
     assert "mystery" in capsys.readouterr().out
 
@@ -231,19 +231,3 @@ def test_logging_levels(capfd):
     text = capfd.readouterr().err
     assert "shown" in text
     assert "hidden" not in text
-
-
-def test_torch_compile_backend_follows_weights_sizes_and_graph_breaks(device):
-    inner = mlp(device)
-
-    def model(x):
-        y = inner(x)
-        torch._dynamo.graph_break()
-        return y.sin() + 1
-
-    fast = torch.compile(model, backend=cupola.dynamo.backend, options={"optimization_level": 0})
-    with torch.no_grad():
-        for batch in (2, 3, 3):
-            x = torch.randn(batch, 16, device=device)
-            torch.testing.assert_close(fast(x), model(x))
-            inner[0].weight.mul_(1.5)

@@ -23,7 +23,9 @@ LAYERS = {
 def test_a_recurrent_layer_takes_any_length_and_batch(device, name, tmp_path):
     model = LAYERS[name]().eval().to(device)
     spec = cupola.Input(min_shape=(1, 1, 5), opt_shape=(4, 3, 5), max_shape=(60, 60, 5))
-    cupola.save(cupola.compile(model, inputs=[spec], check=False), tmp_path / "layer.cupola")
+    cupola.save(
+        cupola.compile(model, inputs=[spec], check=False, require_full_compilation=True), tmp_path / "layer.cupola"
+    )
     fast = cupola.load(tmp_path / "layer.cupola", device)
     for shape in ((4, 3), (1, 1), (37, 2), (1, 9), (4, 3), (4, 3)):
         assert_matches(fast, model, torch.randn(*shape, 5, device=device))
@@ -36,7 +38,7 @@ def test_an_lstm_goes_on_from_the_state_that_it_returned(device, dtype, batch):
     x, *state = (
         torch.randn(size, *batch, width, device=device, dtype=dtype) for size, width in [(6, 8), *[(2, 32)] * 2]
     )
-    fast = cupola.compile(model, arg_inputs=[x, tuple(state)], check=False)
+    fast = cupola.compile(model, arg_inputs=[x, tuple(state)], check=False, require_full_compilation=True)
     assert_matches(fast, model, x, tuple(state))
     assert_matches(fast, model, -x, fast(x, tuple(state))[1])
 
@@ -59,7 +61,7 @@ def test_an_engine_does_not_grow_with_the_length(device):
     groups = []
     for length in (4, 500):
         tokens = torch.randint(11, (2, length), device=device)
-        fast = cupola.compile(model, inputs=[tokens], check=False)
+        fast = cupola.compile(model, inputs=[tokens], check=False, require_full_compilation=True)
         assert_matches(fast, model, tokens)
         groups.append(len(fast.inspect()["groups"]))
     assert groups[0] == groups[1]
@@ -80,7 +82,12 @@ def test_cond_gives_the_branch_that_is_taken(device):
 
 def test_cond_on_a_size(device):
     model = module_of(lambda x: torch.cond(x.shape[0] > 4, torch.sin, torch.cos, (x,)))
-    fast = cupola.compile(model, inputs=[cupola.Input(min_shape=(2,), opt_shape=(3,), max_shape=(9,))], device=device)
+    fast = cupola.compile(
+        model,
+        inputs=[cupola.Input(min_shape=(2,), opt_shape=(3,), max_shape=(9,))],
+        device=device,
+        require_full_compilation=True,
+    )
     for size, branch in ((4, torch.cos), (5, torch.sin)):
         assert_matches(fast, branch, torch.randn(size, device=device))
 

@@ -85,6 +85,11 @@ def test_bert_takes_any_batch_and_length(device):
 @pytest.mark.parametrize(("name", "low", "high"), [("resnet-small", 32, 90), ("vit-small", 48, 48)])
 def test_pytorchs_choice_of_kernels_does_not_narrow_a_range(device, name, low, high):
     model = zoo.CASES[name].model(device, torch.float32)
-    fast = cupola.compile(model, inputs=[ranged((1, 3, low, low), (2, 3, 48, 48), (5, 3, high, high))], check=False)
+    fast = cupola.compile(
+        model,
+        inputs=[ranged((1, 3, low, low), (2, 3, 48, 48), (5, 3, high, high))],
+        check=False,
+        require_full_compilation=True,
+    )
     for shape in ((1, 3, low, low), (1, 3, high, low), (5, 3, min(low + 2, high), high)):
         assert_matches(fast, model, torch.randn(shape, device=device))

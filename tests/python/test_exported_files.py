@@ -108,7 +108,7 @@ def test_conditions_on_nested_inputs_are_enforced():
     for tensor in (args[0]["a"][1], args[1], kwargs["extra"]):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(Nested(), args, kwargs, dynamic_shapes=shapes)
-    fast = cupola.compile(program, arg_inputs=args, kwarg_inputs=kwargs)
+    fast = cupola.compile(program, arg_inputs=args, kwarg_inputs=kwargs, require_full_compilation=True)
     args, kwargs = inputs(3, 3, 9)
     assert_matches(fast, Nested(), *args, **kwargs)
     for sizes in ((4, 3, 3), (3, 4, 3), (3, 3, 4)):

@@ -18,7 +18,7 @@ def each(cases):
 def check_case(case, device, dtype):
     model = case.model(device, dtype)
     # The check is made below, on inputs that the compiler has not seen.
-    fast = cupola.compile(model, inputs=case.inputs(device, dtype), check=False)
+    fast = cupola.compile(model, inputs=case.inputs(device, dtype), check=False, require_full_compilation=True)
     report = accuracy.assert_matches(fast, model, *case.inputs(device, dtype, seed=1))
     assert dtype == torch.bfloat16 or report.bound < zoo.LOOSEST_FLOAT16_BOUND
 
@@ -64,7 +64,7 @@ def test_pretrained_resnet18_on_photographs(device, dtype):
     photographs = [skimage.data.chelsea(), skimage.data.coffee(), skimage.data.astronaut(), skimage.data.rocket()]
     batch = torch.stack([transform(PIL.Image.fromarray(pixels)) for pixels in photographs]).to(device, dtype)
 
-    fast = cupola.compile(model, inputs=[torch.randn_like(batch)], check=False)
+    fast = cupola.compile(model, inputs=[torch.randn_like(batch)], check=False, require_full_compilation=True)
     accuracy.assert_matches(fast, model, batch)
     cat, coffee = fast(batch).argmax(1)[:2].tolist()
     assert 281 <= cat <= 285  # ImageNet's house cats
@@ -85,7 +85,7 @@ def test_pretrained_minilm_on_padded_sentences(device, dtype):
 
     # The example has no padding, so an engine that dropped the mask would fail below.
     example = {name: torch.ones_like(ids) for name, ids in encode("a", "b", "c").items()}
-    fast = cupola.compile(model, kwarg_inputs=example)
+    fast = cupola.compile(model, kwarg_inputs=example, require_full_compilation=True)
     batch = encode("A cat sleeps.", "The kitten is having a long nap on the sofa.", "Interest rates rose again in May.")
     accuracy.assert_matches(fast, model, **batch)
 

@@ -45,7 +45,7 @@ def _without_tf32():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_as_exported(device, family, dtype):
     tensors = make_inputs(dtype, device)
-    fast = cupola.compile(Cases(FAMILIES[family]).eval(), inputs=[tensors], check=False)
+    fast = cupola.compile(Cases(FAMILIES[family]).eval(), inputs=[tensors], check=False, require_full_compilation=True)
     assert_all_match(fast, FAMILIES[family], tensors)
 
 
@@ -53,7 +53,9 @@ def test_as_exported(device, family, dtype):
 def test_as_core_aten(device, family):
     tensors = make_inputs(torch.float32, device)
     program = torch.export.export(Cases(FAMILIES[family]), (tensors,)).run_decompositions()
-    assert_all_match(cupola.compile(program, inputs=[tensors], check=False), FAMILIES[family], tensors)
+    assert_all_match(
+        cupola.compile(program, inputs=[tensors], check=False, require_full_compilation=True), FAMILIES[family], tensors
+    )
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "static"])
@@ -64,7 +66,7 @@ def test_with_a_dynamic_size(device, family):
     program = torch.export.export(
         Cases(FAMILIES[family]), (tensors,), dynamic_shapes=[shapes], prefer_deferred_runtime_asserts_over_guards=True
     )
-    fast = cupola.compile(program, inputs=[tensors], check=False)
+    fast = cupola.compile(program, inputs=[tensors], check=False, require_full_compilation=True)
     for size in (3, 8):
         assert_all_match(fast, FAMILIES[family], make_inputs(torch.float32, device, size))
 
@@ -85,6 +87,6 @@ def test_windows_with_dynamic_image_sizes(device):
     example = {"x": torch.randn(2, 4, 17, 20, device=device), "kernel": kernel}
     shapes = {"x": dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC), "kernel": None}
     program = torch.export.export(Cases(cases), (example,), dynamic_shapes=[shapes])
-    fast = cupola.compile(program, inputs=[example], check=False)
+    fast = cupola.compile(program, inputs=[example], check=False, require_full_compilation=True)
     for size in ((17, 20), (11, 26), (29, 14)):
         assert_all_match(fast, cases, {"x": torch.randn(2, 4, *size, device=device), "kernel": kernel})

@@ -52,7 +52,14 @@ def problems_of(entry, samples, device):
     except Exception:
         return None
     try:
-        fast = cupola.compile(program, inputs=tensors or None, device=device, check=False, disable_tf32=True)
+        fast = cupola.compile(
+            program,
+            inputs=tensors or None,
+            device=device,
+            check=False,
+            require_full_compilation=True,
+            disable_tf32=True,
+        )
     except cupola.UnsupportedError:
         return None
     pairs = zip(fast(*tensors), samples, strict=True)

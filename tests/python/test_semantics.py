@@ -12,7 +12,7 @@ from small_models import Counter, compiled, module_of
 
 def check(function, *inputs):
     model = module_of(function)
-    assert_matches(cupola.compile(model, inputs=inputs, check=False), model, *inputs)
+    assert_matches(cupola.compile(model, inputs=inputs, check=False, require_full_compilation=True), model, *inputs)
 
 
 def test_integers_are_exact(device):
@@ -109,7 +109,7 @@ def test_a_write_to_one_of_two_overlapping_buffers_is_refused():
     model.register_buffer("tail", model.total[1:])
     model.register_forward_hook(lambda module, _, result: result[1:] + module.tail)
     with pytest.raises(cupola.UnsupportedError, match=r"'total'.*'tail'"):
-        cupola.compile(model, inputs=[torch.ones(4)], check=False)
+        cupola.compile(model, inputs=[torch.ones(4)], check=False, require_full_compilation=True)
 
 
 def test_a_cache_is_written_at_a_position_from_a_tensor(device):

@@ -96,6 +96,6 @@ def test_random_programs(device, first):
     # Every third engine has dynamic sizes, as far as the export allows them.
     shapes = [[[{0: torch.export.Dim.AUTO}] * 2] * PER_ENGINE] if first // PER_ENGINE % 3 == 2 else None
     program = torch.export.export(model, ([[t.clone() for t in tensors] for tensors in ours],), dynamic_shapes=shapes)
-    results = cupola.compile(program, inputs=[ours], check=False)(ours)
+    results = cupola.compile(program, inputs=[ours], check=False, require_full_compilation=True)(ours)
     for steps, *pair, given, written in zip(model.programs, results, model(eager), ours, eager, strict=True):
         torch.testing.assert_close([pair[0], given], [pair[1], written], rtol=0, atol=0, msg="; ".join(steps))

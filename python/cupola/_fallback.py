@@ -1,0 +1,257 @@
+"""Runs a model in the steps that the core's partitioner chose: some in engines, and the rest in PyTorch."""
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from cupola import _capture, _module, _native
+from cupola._errors import UnsupportedError
+from cupola._job import Job
+from cupola._progress import Progress
+
+Report = dict[str, Any]  # as cupola/partition.h describes it
+
+
+def build(job: Job, progress: Progress, metadata: bytes = b"", is_fragment: bool = False) -> _native.Engine:
+    """One engine where the model compiles whole, and otherwise something that is used in the same way."""
+    native = job.native()
+    report = json.loads(progress.run(lambda: native.partition(is_fragment)))
+
+    def engine(step: int) -> _native.Engine:
+        return progress.run(lambda: native.compile(metadata, progress.report, step))
+
+    if not report["steps"]:
+        return engine(-1)
+    engines = {index: engine(index) for index, step in enumerate(report["steps"]) if step["kind"] != "pytorch"}
+    return cast(_native.Engine, Stitched(job, report, engines))
+
+
+def dry_run(job: Job, is_fragment: bool = False) -> str:
+    """What `build` would compile, and what it would leave to PyTorch, where and why."""
+    native = job.native()
+    report = json.loads(native.inspect())
+    partition = json.loads(native.partition(True)) if is_fragment else report["partition"]
+    lines = [f"{count:6} {name}" for name, count in report["operators"].items()]
+    lines.append(partition["summary"].partition("\n")[0] or "Every operator is compiled.")
+    for node in partition["left"]:
+        place = f" in module '{node['module']}'" if node["module"] else ""
+        lines.append(f"  {node['op']}{place}: {node['reason']}")
+    return "\n".join(["The model's operators:", *lines])
+
+
+class Stitched:
+    """Has the methods of an engine."""
+
+    metadata = b""
+
+    def __init__(self, job: Job, report: Report, engines: dict[int, _native.Engine]) -> None:
+        self._report, self._engines, self._check = report, engines, engines[0]
+        self.device, self.backend, self.check_shapes = self._check.device, self._check.backend, self._check.check_shapes
+        stitcher = _Stitcher(job.program, report, engines, job.examples.device)
+        self._forward = stitcher.module.forward
+
+        self.inputs = [port | {"written": port["name"] in report["written"]} for port in self._check.inputs]
+        self.written_inputs = [index for index, port in enumerate(self.inputs) if port["written"]]
+        self.has_engines = len(engines) > 1
+        self.keeps_state = len(report["written"]) > len(self.written_inputs)
+        self.outputs = [{"dtype": value.dtype} for value in stitcher.results if isinstance(value, torch.Tensor)]
+        self._kinds = [(port["dtype"], self.device) for port in self.inputs]
+        self._last_shapes: list[torch.Size] | None = None
+        self._orders = [stitcher.input_orders.get(port["name"]) for port in self.inputs]
+
+        weights = _capture.weights_of(job.program)
+        self._first_weights = _own_copies([weights[spec.target] for spec in stitcher.weights], stitcher.place)
+        self._changing = [s.kind != InputKind.PARAMETER or s.arg.name in report["written"] for s in stitcher.weights]
+        self.reset_state()
+
+    def run(self, tensors: tuple[torch.Tensor, ...]) -> list[Any]:
+        if [(getattr(t, "dtype", None), getattr(t, "device", None)) for t in tensors] != self._kinds:
+            self._check.run(tensors)  # for its message
+        shapes = [tensor.shape for tensor in tensors]
+        if shapes != self._last_shapes:
+            self.check_shapes(shapes)
+            self._last_shapes = shapes
+        return self.run_unchecked(tensors)
+
+    def run_unchecked(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        # The export has its own autocast regions, and the caller's must not add to them.
+        with torch.no_grad(), torch._C._DisableAutocast():
+            laid_out = list(map(_laid_out, tensors, self._orders))
+            results: list[Any] = self._forward(self._weights, laid_out)
+            for given, used in zip(tensors, laid_out, strict=True):
+                if used is not given and used._version > 1:
+                    given.copy_(used)
+        return results
+
+    def synchronize(self) -> None:
+        for engine in self._engines.values():
+            engine.synchronize()
+
+    def reset_state(self) -> None:
+        pairs = list(zip(self._first_weights, self._changing, strict=True))
+        copies = iter(_own_copies([weight for weight, changes in pairs if changes], lambda device: device))
+        self._weights = [next(copies) if changes else weight for weight, changes in pairs]
+
+    def inspect(self) -> str:
+        engines = [json.loads(engine.inspect()) for index, engine in self._engines.items() if index > 0]
+        heading = {"kind": "partition", "backend": self.backend, "device": str(self.device), "engines": engines}
+        return json.dumps(heading | self._report)
+
+    def save(self, path: str) -> NoReturn:
+        self.serialize()
+
+    def serialize(self) -> NoReturn:
+        raise UnsupportedError(
+            "this model is only partly compiled, and an engine file cannot hold what PyTorch runs. "
+            + self._report["summary"]
+        )
+
+
+def _own_copies(tensors: list[torch.Tensor], place: Callable[[torch.device], torch.device]) -> list[torch.Tensor]:
+    """Views of one storage stay so."""
+    storages: dict[int, torch.UntypedStorage] = {}
+    copies = []
+    with torch.inference_mode(False):
+        for tensor in tensors:
+            device = place(tensor.device)
+            if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+                copies.append(tensor.detach().to(device, copy=True))
+                continue
+            storage = tensor.untyped_storage()
+            if storage._cdata not in storages:
+                storages[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device=device).copy_(storage)
+            empty = torch.empty(0, dtype=tensor.dtype, device=device)
+            copies.append(empty.set_(storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride()))
+    return copies
+
+
+def _laid_out(tensor: torch.Tensor, order: list[int] | None) -> torch.Tensor:
+    """The export's views hold only for the layout that it saw. A copy has been written once."""
+    if order is None or (tensor.permute(order) if order else tensor).is_contiguous():
+        return tensor
+    with torch.inference_mode(False), torch.no_grad():
+        order = order or list(range(tensor.dim()))
+        return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _dense_order(traced: torch.Tensor) -> list[int] | None:
+    """The axes in memory, outermost first: [] for row-major, and None where it is not dense."""
+    sizes, strides = (
+        [getattr(getattr(n, "node", None), "hint", n) for n in ns] for ns in (traced.shape, traced.stride())
+    )
+    example = torch.empty_strided(sizes, strides, device="meta")
+    order = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
+    return [] if example.is_contiguous() else order if example.permute(order).is_contiguous() else None
+
+
+class _Stitcher:
+    """Writes a graph that takes a list of weights and a list of inputs, and gives a list of results."""
+
+    def __init__(
+        self, program: ExportedProgram, report: Report, engines: dict[int, _native.Engine], home: torch.device
+    ) -> None:
+        self._aliases, self._home, self._device = report["aliases"], home, engines[0].device
+        self._nodes = {node.name: node for node in program.graph.nodes}
+        self._specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+        self._graph = fx.Graph()
+        self._values: dict[str, Any] = {}
+        self._weight_list, inputs = self._graph.placeholder("weights"), self._graph.placeholder("inputs")
+        self.weights: list[Any] = []
+        self.input_orders: dict[str, list[int] | None] = {}  # of those that PyTorch's operators see
+        for index, name in enumerate(report["steps"][0]["inputs"]):
+            self._values[name] = self._graph.call_function(operator.getitem, (inputs, index))
+
+        for index, step in enumerate(report["steps"]):
+            if step["kind"] == "engine":
+                self._call(engines[index], step)
+            for name in step.get("nodes", ()):
+                self._copy(self._nodes[name])
+        self._finish(program)
+        root = {
+            node.target: operator.attrgetter(node.target)(program.graph_module)
+            for node in self._graph.find_nodes(op="get_attr")
+        }
+        self.module = fx.GraphModule(root, self._graph)
+
+    def place(self, device: torch.device) -> torch.device:
+        """The engines' device stands in for the one that the model was exported on."""
+        is_home = device.type == self._home.type and device.index in (None, self._home.index)
+        return self._device if is_home else device
+
+    def _value(self, name: str) -> Any:
+        name = self._aliases.get(name, name)
+        if name not in self._values:
+            spec = self._specs.get(name)
+            if spec is None:
+                self._values[name] = self._graph.node_copy(self._nodes[name])  # a subgraph
+            elif isinstance(spec.arg, ConstantArgument):
+                self._values[name] = spec.arg.value
+            else:
+                self._values[name] = self._graph.call_function(operator.getitem, (self._weight_list, len(self.weights)))
+                self.weights.append(spec)
+        return self._values[name]
+
+    def _operand(self, node: fx.Node) -> Any:
+        name = self._aliases.get(node.name, node.name)
+        traced = self._nodes[name].meta.get("val")
+        if name in self._specs and self._specs[name].kind == InputKind.USER_INPUT and isinstance(traced, torch.Tensor):
+            self.input_orders[name] = _dense_order(traced)
+        return self._value(name)
+
+    def _copy(self, node: fx.Node) -> None:
+        copied = self._values[node.name] = self._graph.node_copy(node, self._operand)
+        copied.meta = {}
+        copied.args, copied.kwargs = fx.node.map_aggregate(
+            (copied.args, copied.kwargs), lambda a: self.place(a) if isinstance(a, torch.device) else a
+        )
+        self._take_parts(node)
+
+    def _take_parts(self, node: fx.Node) -> None:
+        """The core counts the parts of a tuple as results of its node."""
+        whole = self._values[node.name]
+        for user in node.users:
+            if user.target is operator.getitem:
+                self._values[user.name] = self._graph.call_function(operator.getitem, (whole, user.args[1]))
+                self._take_parts(user)
+
+    def _device_of(self, name: str) -> torch.device:
+        return self.place(self._nodes[name].meta["val"].device)
+
+    def _move(self, value: fx.Node, source: torch.device, target: torch.device) -> fx.Node:
+        return value if source == target else self._graph.call_method("to", (value, target))
+
+    def _call(self, engine: _native.Engine, step: Report) -> None:
+        run = _module.runner(engine)
+
+        def run_engine(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            return run(tensors)
+
+        inputs = [self._move(self._value(name), self._device_of(name), self._device) for name in step["inputs"]]
+        results = self._graph.call_function(run_engine, tuple(inputs))
+        for index, output in enumerate(step["outputs"]):
+            name, order = output["name"], output["order"]
+            value = self._graph.call_function(operator.getitem, (results, index))
+            if order != sorted(order):
+                value = self._graph.call_method("permute", (value, [order.index(axis) for axis in range(len(order))]))
+            self._values[name] = self._move(value, self._device, self._device_of(name))
+
+    def _finish(self, program: ExportedProgram) -> None:
+        by_target = {spec.target or name: name for name, spec in self._specs.items()}
+        results, writes = [], []
+        for spec, node in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+            if spec.kind != OutputKind.USER_OUTPUT:
+                # All are read before any is written, since one's new value may be another's old one.
+                writes.append((by_target[spec.target], self._graph.call_method("clone", (self._operand(node),))))
+            elif not isinstance(spec.arg, ConstantArgument):
+                results.append(node)
+        values = list(map(self._operand, results))
+        for target, value in writes:
+            self._graph.call_method("copy_", (self._value(target), value))
+        self._graph.output(values)
+        self.results = [node.meta.get("val") for node in results]

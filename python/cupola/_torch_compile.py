@@ -1,0 +1,241 @@
+"""Compiles the graphs that torch.compile captures. Each is a fragment of a model that goes on in PyTorch."""
+
+import dataclasses
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from cupola import _capture, _check, _fallback, _native, _settings, logging
+from cupola._errors import InvalidArgumentError, UnsupportedError
+from cupola._job import Job
+from cupola._progress import Progress
+
+# For one graph: each set of conditions on its sizes needs its own engines.
+_MOST_VARIANTS = 8
+
+
+class _NoBackward(torch.autograd.Function):
+    """Without it, backward() would skip the engine in silence and give gradients that look right."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise UnsupportedError("Cupola runs inference only: a model that it compiled has no gradients")
+
+
+class _Traceable(torch.nn.Module):
+    """The graph as a module of tensors alone. `arguments` makes the graph's own arguments from them."""
+
+    def __init__(self, graph: fx.GraphModule, arguments: Callable[..., list[Any]], frozen: Sequence[Any]) -> None:
+        super().__init__()
+        self._call = lambda *args: fx.Interpreter(graph, garbage_collect_values=True).run(*args)
+        self._arguments, self._count = arguments, len(frozen)
+        for index, tensor in enumerate(frozen):
+            self.register_buffer(f"weight_{index}", tensor.detach())
+        self.eval()
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        frozen = [getattr(self, f"weight_{index}") for index in range(self._count)]
+        # So that each traced operator keeps the module that it came from.
+        with fx.traceback.preserve_node_meta():
+            return self._call(*self._arguments(tensors, frozen))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Variant:
+    constants: list[Any]
+    steps: _fallback.Stitched | None  # None where all of it stays in PyTorch
+    build_result: Callable[[list[Any]], Any] = tuple
+
+
+class Fragment:
+    """Builds engines at the first call, when there are real tensors to check them with."""
+
+    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._graph, self._options = graph, dict(options)
+        self._settings = _settings.make(options)
+        self._lock = threading.Lock()
+        self._variants: list[_Variant] = []
+        self._by_weights = WeakIdKeyDictionary()
+        _name_modules(graph)
+
+        nodes = graph.graph.find_nodes(op="placeholder")
+        traced = [node.meta.get("example_value", example) for node, example in zip(nodes, examples, strict=True)]
+        freezes = options.get("immutable_weights") is True
+        self._frozen = [i for i, node in enumerate(nodes) if freezes and _is_weight(node, examples[i])]
+        self._tensors = [i for i, x in enumerate(traced) if isinstance(x, torch.Tensor) and i not in self._frozen]
+        self._dynamic = [
+            [a for a, size in enumerate(traced[i].shape) if not isinstance(size, int)] for i in self._tensors
+        ]
+        # An int that is the size of a tensor is read from it. Any other is passed as the size of an empty one.
+        axes = {
+            str(traced[index].shape[axis]): (position, axis)
+            for position, index in enumerate(self._tensors)
+            for axis in self._dynamic[position]
+        }
+        ints = [i for i, x in enumerate(traced) if isinstance(x, torch.SymInt)]
+        self._sizes = {i: axes[str(traced[i])] for i in ints if str(traced[i]) in axes}
+        self._ints = [i for i in ints if i not in self._sizes and nodes[i].users]
+        self._others = [i for i, x in enumerate(traced) if not isinstance(x, torch.Tensor | torch.SymInt)]
+        self._is_static = not any(self._dynamic) and not self._ints
+
+        results = graph.graph.output_node().args[0]
+        values = [getattr(node, "meta", {}).get("example_value") for node in cast(Sequence[Any], results)]
+        self._differentiable = [i for i, value in enumerate(values) if getattr(value, "requires_grad", False)]
+
+    def __call__(self, *args: Any) -> Any:
+        tensors = [args[i] for i in self._tensors]
+        constants = [args[i] for i in self._others]
+        for index in self._ints:
+            constants.append(min(args[index], 0))
+            device = tensors[0].device if tensors else None
+            tensors.append(torch.empty((max(args[index], 0), 0), device=device))
+        variants = self._variants_for([args[i] for i in self._frozen])
+        variant = self._find(variants, tensors, constants) or self._add(variants, args, tensors, constants)
+        if variant.steps is None or _writes_shared_memory(variant.steps, tensors):
+            return self._graph(*args)
+        results = variant.build_result(variant.steps.run_unchecked(tensors))
+        source = self._differentiable and next((x for x in args if getattr(x, "requires_grad", False)), None)
+        if not isinstance(source, torch.Tensor):
+            return results
+        marks = self._differentiable
+        return tuple(_NoBackward.apply(x, source) if i in marks else x for i, x in enumerate(results))
+
+    def _variants_for(self, frozen: list[torch.Tensor]) -> list[_Variant]:
+        """Folded weights that have been replaced or written since need new engines."""
+        if not frozen:
+            return self._variants
+        stamp = [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in frozen]
+        entry = self._by_weights.get(frozen[0])
+        if entry is None or entry[0] != stamp:
+            # It holds the other weights, so that no new tensor can take the id of one.
+            entry = self._by_weights[frozen[0]] = (stamp, [], frozen[1:])
+        return cast(list[_Variant], entry[1])
+
+    def _find(self, variants: list[_Variant], tensors: list[torch.Tensor], constants: list[Any]) -> _Variant | None:
+        for variant in variants:
+            if variant.steps is None:
+                return variant
+            if variant.constants == constants and (self._is_static or _accepts(variant.steps, tensors)):
+                return variant
+        return None
+
+    def _add(
+        self, variants: list[_Variant], args: Sequence[Any], tensors: list[torch.Tensor], constants: list[Any]
+    ) -> _Variant:
+        with self._lock:
+            variant = self._find(variants, tensors, constants)
+            if variant is not None:
+                return variant
+            try:
+                if len(variants) == _MOST_VARIANTS:
+                    raise UnsupportedError(f"its sizes or numbers have already needed {_MOST_VARIANTS} compilations")
+                variant = self._compile(args, tensors, constants)
+            except UnsupportedError as error:
+                if _settings.get(self._settings, "require_full_compilation"):
+                    raise
+                logging.log(logging.Level.Warning, f"PyTorch runs one of torch.compile's graphs: {error}")
+                variant = _Variant(constants, None)
+            variants.append(variant)
+            return variant
+
+    def _compile(self, args: Sequence[Any], tensors: list[torch.Tensor], constants: list[Any]) -> _Variant:
+        def arguments(given: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[Any]:
+            values = dict(zip(self._tensors, given, strict=False)) | dict(zip(self._frozen, frozen, strict=True))
+            values |= {index: given[position].shape[axis] for index, (position, axis) in self._sizes.items()}
+            carriers = zip(self._ints, given[len(self._tensors) :], strict=True)
+            values |= {index: carrier.shape[0] for index, carrier in carriers if plain[index] >= 0}
+            return [values.get(index, value) for index, value in enumerate(plain)]
+
+        plain = [None if isinstance(value, torch.Tensor) else value for value in args]
+        model = _Traceable(self._graph, arguments, [args[index] for index in self._frozen])
+        if not self._is_static:
+            axes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._dynamic + [[0]] * len(self._ints)]
+            try:
+                return self._build(model, tensors, constants, {"tensors": tuple(axes)})
+            except UnsupportedError as error:
+                logging.log(logging.Level.Info, f"a graph is compiled for one set of sizes at a time: {error}")
+        return self._build(model, tensors, constants, None)
+
+    def _build(self, model: _Traceable, tensors: list[torch.Tensor], constants: list[Any], shapes: Any) -> _Variant:
+        inputs: Any = (tuple(tensors), {})
+        state = [*tensors, *model.buffers()]
+        kind = next((tensor.device.type for tensor in state if not tensor.is_cpu), "cpu")
+        with Progress() as progress:
+            progress.report("exporting")
+            program = _capture.export_call(model, (tuple(t.detach() for t in tensors), {}), shapes, kind)
+            job = Job.of(program, inputs, self._options)
+            if _settings.get(job.settings, "dryrun"):
+                print(_fallback.dry_run(job, is_fragment=True))
+                return _Variant(constants, None)
+            steps = cast(_fallback.Stitched, _fallback.build(job, progress, is_fragment=True))
+            if not steps.has_engines:
+                return _Variant(constants, None)
+            if steps.keeps_state:
+                raise UnsupportedError("it writes to a weight, although immutable_weights is set")
+            variant = _Variant(constants, steps, _result_builder(job))
+            if _settings.get(job.settings, "check"):
+
+                def ours(*given: torch.Tensor) -> Any:
+                    return variant.build_result(steps.run_unchecked(given))
+
+                _check.check_on(job, cast(_native.Engine, steps), ours, model.forward, inputs, progress)
+        return variant
+
+
+def _result_builder(job: Job) -> Callable[[list[Any]], Any]:
+    """Puts the results that the export found to be constants among the others."""
+    results = [spec.arg for spec in job.program.graph_signature.output_specs]
+    fixed = {i: x.value for i, x in enumerate(results) if isinstance(x, torch.export.graph_signature.ConstantArgument)}
+
+    def build(values: list[Any]) -> tuple[Any, ...]:
+        rest = iter(values)
+        return tuple(fixed[i] if i in fixed else next(rest) for i in range(len(results)))
+
+    return build if fixed else tuple
+
+
+def _is_weight(node: fx.Node, example: Any) -> bool:
+    is_held = isinstance(example, torch.nn.Parameter) or "_buffers_" in node.name
+    return is_held and isinstance(example, torch.Tensor) and not example.is_inference()
+
+
+def _accepts(steps: _fallback.Stitched, tensors: list[torch.Tensor]) -> bool:
+    try:
+        steps.check_shapes([tensor.shape for tensor in tensors])
+    except InvalidArgumentError:
+        return False
+    return True
+
+
+def _writes_shared_memory(steps: _fallback.Stitched, tensors: list[torch.Tensor]) -> bool:
+    """Dynamo does not guard against arguments that are views of one another, and an engine takes them to be apart."""
+    if not steps.written_inputs:
+        return False
+    storages = [tensor.untyped_storage()._cdata for tensor in tensors]
+    return any(storages.count(storages[index]) > 1 for index in steps.written_inputs)
+
+
+def _name_modules(graph: fx.GraphModule) -> None:
+    """Dynamo calls a module L['self'].layers[0]; everywhere else it is layers.0."""
+
+    def path(source: str) -> str:
+        inside = re.sub(r"^[LG]\['[^']*'\]|\._modules", "", source)
+        return re.sub(r"\['?([^\]']*)'?\]", r".\1", inside).lstrip(".")
+
+    def kind(module: Any) -> str:
+        return module if isinstance(module, str) else f"{module.__module__}.{module.__qualname__}"
+
+    for node in graph.graph.nodes:
+        stack = node.meta.get("nn_module_stack", {}).values()
+        node.meta["nn_module_stack"] = {
+            f"m{i}": (path(source), kind(module)) for i, (source, module) in enumerate(stack)
+        }

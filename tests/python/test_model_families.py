@@ -1,0 +1,81 @@
+"""People's models compile whole, with no wrapper and their default options, and match eager.
+
+A seeded handful run by default. CUPOLA_MODEL_FAMILIES is "all", a seed, or names with commas between them.
+"""
+
+import functools
+import os
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import cupola
+from bench.weights import randomise
+from cupola.accuracy import assert_matches
+from model_families import DECODER, FAMILIES, hugging_face, tokens
+
+
+def chosen():
+    choice = os.environ.get("CUPOLA_MODEL_FAMILIES", "0")
+    if choice.isdigit():
+        return random.Random(int(choice)).sample(sorted(FAMILIES), 4)
+    return list(FAMILIES) if choice == "all" else choice.split(",")
+
+
+class _ByKeyword(nn.Module):
+    """For `randomise`, which passes its inputs by position."""
+
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *tensors):
+        return self.model(**dict(zip(self.names, tensors, strict=True)))
+
+
+def draw(arguments, device, seed):
+    return {name: make(seed * 10 + index).to(device) for index, (name, make) in enumerate(arguments.items())}
+
+
+@functools.cache
+def _model_of(family):
+    make, arguments = FAMILIES[family]
+    return randomise(_ByKeyword(make(), list(arguments)), list(draw(arguments, "cpu", 0).values())).model
+
+
+def model_of(family, device):
+    return _model_of(family).requires_grad_(False).to(device)
+
+
+@pytest.mark.parametrize("family", chosen())
+def test_a_family_compiles_whole(family, device):
+    model, arguments = model_of(family, device), FAMILIES[family][1]
+    # The check is made below, on inputs that the compiler has not seen.
+    fast = cupola.compile(model, kwarg_inputs=draw(arguments, device, 1), require_full_compilation=True, check=False)
+    report = assert_matches(fast, model, **draw(arguments, device, 2))
+    assert report.bound < 0.03, "these weights make the model chaotic, so any answer would pass"
+
+
+def test_a_decoder_takes_the_cache_that_it_gave(device):
+    model = model_of("llama", device)
+
+    def step(seed):
+        with torch.no_grad():
+            cache = model(tokens(2, 6)(seed).to(device)).past_key_values
+        return {"input_ids": tokens(2, 1)(seed).to(device), "past_key_values": cache}
+
+    fast = cupola.compile(model, kwarg_inputs=step(1), require_full_compilation=True)
+    arguments = step(2)
+    assert_matches(fast, model, **arguments)
+    assert arguments["past_key_values"].get_seq_length() == 7
+
+
+def test_a_cache_that_an_engine_cannot_follow_is_refused():
+    model = hugging_face("MistralForCausalLM", sliding_window=8, **DECODER)().eval()
+    cache = cupola.compile(model, inputs=[tokens(2, 6)(0)])(tokens(2, 6)(1)).past_key_values
+    with pytest.raises(cupola.UnsupportedError, match="sliding window"):
+        cupola.compile(model, inputs=[tokens(2, 12)(0)])
+    with pytest.raises(cupola.UnsupportedError, match="does not return"):
+        cupola.compile(model, kwarg_inputs={"input_ids": tokens(2, 1)(0), "past_key_values": cache, "use_cache": False})

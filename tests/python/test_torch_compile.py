@@ -1,0 +1,141 @@
+"""The backend for torch.compile."""
+
+import pytest
+import torch
+from torch import nn
+
+import cupola
+from bench.weights import randomise
+from cupola import _fallback
+from cupola.accuracy import assert_matches
+from small_models import module_of
+from test_fallback import block, foreign, sandwich
+
+
+@pytest.fixture(autouse=True)
+def built(monkeypatch):
+    """What the backend has built so far."""
+    torch._dynamo.reset()
+    results, build = [], _fallback.build
+
+    def record(*args, **kwargs):
+        results.append(build(*args, **kwargs))
+        return results[-1]
+
+    monkeypatch.setattr(_fallback, "build", record)
+    with torch.no_grad():
+        yield results
+
+
+def with_backend(model, dynamic=None, **options):
+    return torch.compile(model, backend=cupola.dynamo.backend, dynamic=dynamic, options={"min_block_size": 1} | options)
+
+
+def test_graph_breaks_and_changing_sizes(device, built):
+    first, second = block().to(device), block().to(device)
+
+    def model(x, scale):
+        y = first(x)
+        torch._dynamo.graph_break()
+        return second(y).reshape(x.shape[0] * 2, -1) * scale
+
+    fast = with_backend(model)
+    for batch in (2, 3, 9, 4, 30):
+        assert_matches(fast, model, torch.randn(batch, 16, device=device), batch + 1)
+    # Dynamo's first two graphs are static. The next two serve every other size and scale.
+    assert [steps.has_engines for steps in built] == [True] * 4
+    assert_matches(fast, model, torch.randn(5, 16, device=device), -3)
+
+
+def test_every_change_to_a_weight_is_honoured(device, built):
+    model, x = block().eval().to(device), torch.randn(4, 16, device=device)
+    fast = with_backend(model)
+    for change in (lambda w: w.mul_(1.5), lambda w: w.data.add_(0.1), lambda w: setattr(w, "data", w.flip(0))):
+        assert_matches(fast, model, x)
+        change(model[0].weight)
+    assert_matches(fast, model, x)
+    assert len(built) == 1
+
+
+def test_immutable_weights_are_folded_and_still_followed(device, built):
+    model, x = block().eval().to(device), torch.randn(4, 16, device=device)
+    fast = with_backend(model, immutable_weights=True)
+    for _ in range(2):
+        assert_matches(fast, model, x)
+    assert [len(steps.inputs) for steps in built] == [1]
+    model.load_state_dict(block().state_dict())
+    assert_matches(fast, model, x)
+    assert len(built) == 2
+
+
+def test_fallback_and_options_inside_a_graph(device, capfd):
+    model, x = sandwich(device), torch.randn(4, 16, device=device)
+    assert_matches(with_backend(model, torch_executed_modules=["2.1"]), model, x)
+    warnings = capfd.readouterr().err
+    assert "foreign.default in module '1.0'" in warnings
+    assert "aten.gelu.default in module '2.1': torch_executed_modules" in warnings
+    with pytest.raises(cupola.UnsupportedError, match="foreign"):
+        with_backend(model, require_full_compilation=True)(x)
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="did you mean 'min_block_size'"):
+        with_backend(model, min_blok_size=2)(x)
+
+
+def test_views_and_layouts_survive_a_graph_break(device):
+    def model(x):
+        y = x.t() * 2
+        row, own_row = y[1], x[0]
+        torch._dynamo.graph_break()
+        row.add_(y[0])
+        own_row.mul_(y[:, 1])
+        return foreign(y.t().view(-1)) + 1
+
+    ours = torch.randn(4, 6, device=device)
+    theirs = ours.clone()
+    torch.testing.assert_close((with_backend(model)(ours), ours), (model(theirs), theirs))
+
+
+def test_arguments_that_share_memory(device):
+    def model(a, b):
+        a.add_(1)
+        return a * b
+
+    fast = with_backend(model)
+    fast(torch.ones(4, device=device), torch.ones(4, device=device))
+    ours, theirs = (torch.arange(5.0, device=device) for _ in range(2))
+    assert torch.equal(fast(ours[:4], ours[1:]), model(theirs[:4], theirs[1:]))
+
+
+def test_backward_is_refused():
+    with torch.enable_grad():
+        x = torch.randn(3, requires_grad=True)
+        loss = (with_backend(module_of(lambda x: x.sin() * 2))(x) + x).sum()
+        with pytest.raises(cupola.UnsupportedError, match="inference only"):
+            loss.backward()
+
+
+@pytest.mark.slow
+def test_a_detector_matches_eager(device, built):
+    from torchvision.models import detection
+
+    backbone = nn.Sequential(
+        *(layer for n in (3, 16, 16) for layer in (nn.Conv2d(n, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU()))
+    )
+    backbone.out_channels = 16
+    model = detection.FasterRCNN(
+        backbone,
+        min_size=64,
+        max_size=96,
+        rpn_anchor_generator=detection.anchor_utils.AnchorGenerator(((16, 32),), ((0.5, 1.0),)),
+        rpn_post_nms_top_n_test=20,
+        box_head=detection.faster_rcnn.TwoMLPHead(16 * 49, 32),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(32, 4),
+    )
+    model = randomise(model, [torch.rand(2, 3, 64, 80)]).to(device)
+    fast = torch.compile(model, backend=cupola.dynamo.backend, options={"disable_tf32": True})
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for _ in range(2):
+            images = [torch.rand(3, 64, 80, device=device)]
+            expected = model(images)
+            assert len(expected[0]["boxes"]) > 5
+            torch.testing.assert_close(fast(images), expected, atol=1e-3, rtol=1e-4)
+    assert any(steps.has_engines for steps in built)
