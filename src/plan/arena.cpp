@@ -17,13 +17,13 @@ struct Extent {
 
 using ExtentsByStep = std::vector<std::vector<Extent>>;
 
-std::vector<Extent> taken_during(const ExtentsByStep& alive, const Lifetime& block) {
-  std::vector<Extent> taken;
-  for (int step = block.first; step <= block.last; ++step) {
-    taken.insert(taken.end(), alive[step].begin(), alive[step].end());
+// What is alive when the block is born, and what is born during its life. So each extent is met once.
+std::vector<Extent> taken_during(const ExtentsByStep& alive, const ExtentsByStep& born, const Lifetime& block) {
+  std::vector<Extent> taken = alive[block.first];
+  for (int step = block.first + 1; step <= block.last; ++step) {
+    taken.insert(taken.end(), born[step].begin(), born[step].end());
   }
   std::ranges::sort(taken);
-  taken.erase(std::unique(taken.begin(), taken.end()), taken.end());
   return taken;
 }
 
@@ -33,7 +33,8 @@ std::optional<size_t> recent_place(const ExtentsByStep& alive, std::span<const E
     for (const Extent& old : alive[step]) {
       const Extent wanted{old.begin, old.begin + bytes};
       const auto overlaps = [&](const Extent& other) { return other.begin < wanted.end && wanted.begin < other.end; };
-      if (wanted.end <= old.end && std::ranges::none_of(taken, overlaps)) return wanted.begin;
+      if (wanted.end > old.end || std::ranges::binary_search(taken, old)) continue;
+      if (std::ranges::none_of(taken, overlaps)) return wanted.begin;
     }
   }
   return std::nullopt;
@@ -60,17 +61,18 @@ ArenaLayout lay_out_arena(std::span<const Lifetime> blocks) {
 
   int steps = 0;
   for (const Lifetime& block : blocks) steps = std::max(steps, block.last + 1);
-  ExtentsByStep alive(steps);
+  ExtentsByStep alive(steps), born(steps);
 
   ArenaLayout layout{std::vector<size_t>(blocks.size())};
   for (const size_t id : order) {
     const Lifetime& block = blocks[id];
     const size_t bytes = align_for_device(block.bytes);
     if (bytes == 0) continue;
-    const std::vector<Extent> taken = taken_during(alive, block);
+    const std::vector<Extent> taken = taken_during(alive, born, block);
     const size_t offset = recent_place(alive, taken, block.first, bytes).value_or(lowest_place(taken, bytes));
     layout.offsets[id] = offset;
     layout.bytes = std::max(layout.bytes, offset + bytes);
+    born[block.first].push_back({offset, offset + bytes});
     for (int step = block.first; step <= block.last; ++step) alive[step].push_back({offset, offset + bytes});
   }
   return layout;
