@@ -14,11 +14,21 @@ from cupola._specs import Input
 
 
 def trace(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
-    program = _export(model, examples)
+    program = _export_somehow(model, examples)
     training = any(module.training for module in model.modules())
-    if training and _code_of(program) != _code_of(_export(model, examples, in_eval_mode=True)):
+    if training and _code_of(program) != _code_of(_export_somehow(model, examples, in_eval_mode=True)):
         raise InvalidArgumentError("the model is in training mode, which changes its result: call model.eval() first")
     return program
+
+
+def _export_somehow(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = False) -> ExportedProgram:
+    try:
+        return _export(model, examples, in_eval_mode)
+    except UnsupportedError as error:
+        if "data-dependent" not in str(error) or not any(spec.dynamic_axes for spec in examples.tensor_specs):
+            raise
+    with _guards.exact_slices():
+        return _export(model, examples, in_eval_mode)
 
 
 def _code_of(program: ExportedProgram) -> list[Any]:

@@ -1,6 +1,7 @@
 """Makes export record the conditions on sizes that the graph depends on, and no others."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -57,4 +58,36 @@ def exact_guards() -> Iterator[None]:
         # The method itself asks about strides, before any operator is traced.
         mock.patch.object(torch.Tensor, "contiguous", _contiguous),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def exact_slices() -> Iterator[None]:
+    """Gives each slice of a dynamic axis its length as a formula.
+
+    Where a bound may lie past the end, PyTorch takes the length for one that depends on data, and then cannot trace an
+    operator that asks about it. It is not the default, since PyTorch often fails to prove conditions on the formula.
+    """
+    from torch._subclasses import fake_impls
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    operator = torch.ops.aten.slice.Tensor
+    usual = fake_impls.op_implementations_dict[operator]
+
+    def sliced(mode: Any, func: Any, self: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+        sizes, strides = list(self.shape), list(self.stride())
+        size = sizes[dim]
+        if free_unbacked_symbols([size, 0 if start is None else start, 0 if end is None else end]):
+            return usual(mode, func, self, dim, start, end, step)
+
+        def clamped(index: Any) -> Any:
+            return torch.sym_max(index + size, 0) if index < 0 else torch.sym_min(index, size)
+
+        first = 0 if start is None else clamped(start)
+        last = size if end is None or (isinstance(end, int) and end == sys.maxsize) else clamped(end)
+        offset = self.storage_offset() + first * strides[dim]
+        sizes[dim], strides[dim] = (torch.sym_max(last - first, 0) + step - 1) // step, strides[dim] * step
+        return self.as_strided(sizes, strides, offset)
+
+    with mock.patch.dict(fake_impls.op_implementations_dict, {operator: sliced}):
         yield

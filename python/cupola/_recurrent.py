@@ -37,6 +37,8 @@ def whole_layers() -> Iterator[None]:
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         # The layers only refresh a list of their own parameters.
         warnings.filterwarnings("ignore", r"The tensor attributes (\S*\._flat_weights\[\d+\],? )+were assigned")
+        # On a GPU it asks for the addresses of the weights, which have none while they are traced.
+        stack.enter_context(mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             operator = getattr(torch.ops.aten, name).input
             operator._dispatch_cache.clear()

@@ -140,7 +140,9 @@ def _storage(tensor):
 
 
 def _peak(tensors):
-    return max(float(tensor.double().abs().max()) if tensor.numel() else 0.0 for tensor in tensors)
+    return max(
+        float(tensor.double().abs().nan_to_num(torch.inf).max()) if tensor.numel() else 0.0 for tensor in tensors
+    )
 
 
 def _overlaps_itself(tensor):

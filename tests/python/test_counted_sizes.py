@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import cupola
+from cupola._job import Job
 from cupola.accuracy import assert_matches
 from small_models import module_of
 
@@ -122,3 +123,27 @@ def test_a_bad_index_is_reported_before_its_count_is_used(device):
 def test_an_operator_whose_meaning_depends_on_a_count_is_refused():
     with pytest.raises(cupola.UnsupportedError, match=r"squeeze.*comes from the contents of a tensor"):
         whole(module_of(lambda x: x.nonzero().squeeze()), torch.ones(4))
+
+
+def test_a_count_passes_to_and_from_pytorch(device):
+    def function(x):
+        kept = (x * 2)[x[:, 0] > 0].tanh() + 1
+        return kept.sin().cumsum(0)[kept[:, 1] > 1] * kept.shape[0]
+
+    x = torch.randn(12, 4, device=device)
+    fast = cupola.compile(module_of(function), inputs=[x], torch_executed_ops={"aten.sin.default"}, min_block_size=1)
+    for given in (x, -x, -x.abs()):
+        assert_matches(fast, function, given)
+
+
+def test_the_kernels_of_loops_and_counts_compile_for_a_gpu():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.read = nn.LSTM(16, 24, proj_size=16)
+
+        def forward(self, x):
+            return self.read(x[x[:, 0, 0] > 0].repeat(2, 1, 1))[0]
+
+    model, x = Model().eval().half(), torch.rand(5, 3, 16).half()
+    assert Job.of(model, ((x,), {}), {}).native().compile_cuda_kernels("sm_90a") > 0

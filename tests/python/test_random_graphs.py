@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import cupola
+from cupola.accuracy import assert_matches
 from random_graphs import random_graph
+from small_models import compiled, module_of
 
 GRAPHS_IN_AN_ENGINE = 20
 # Each engine in turn has these dynamic lengths. The first value of each is the one that it is exported at.
@@ -95,3 +97,24 @@ def test_random_graphs(device, first_seed, record_property):
     if found:
         pytest.fail("\n\n".join(found), pytrace=False)
     assert len(fixed) < GRAPHS_IN_AN_ENGINE / 2, "too few graphs kept their dynamic sizes"
+
+
+def test_a_permuted_example_decides_whether_a_reshape_copies(device):
+    def function(x):
+        flat = x.flatten()
+        x.neg_()
+        return flat + 1
+
+    x = torch.arange(6.0, device=device).view(2, 3).t()
+    assert compiled(function, x)(x).tolist() == [1, 4, 2, 5, 3, 6]
+
+
+def test_slices_whose_bounds_may_pass_a_dynamic_size_can_be_copied(device):
+    def function(x):
+        y = torch.zeros_like(x)
+        y[:, 1:-1].copy_(x[:, 1:-1])
+        return y[:, :2].copy_(x[:, -2:]), y
+
+    spec = cupola.Input(min_shape=(3, 4), opt_shape=(3, 6), max_shape=(3, 20))
+    fast = cupola.compile(module_of(function), inputs=[spec], device=device, require_full_compilation=True)
+    assert_matches(fast, function, torch.randn(3, 11, device=device))
