@@ -11,6 +11,8 @@ struct Target {
   int64_t depth_alignment_bytes = 0;
   // It runs NormMatMul as one kernel.
   bool normalises_in_matmul = false;
+  // It has a kernel for 2-D convolutions of halves in four channels, so an image needs padding to that and no more.
+  bool convolves_images = false;
 };
 
 }  // namespace cupola

@@ -90,45 +90,56 @@ std::string size_source(const Expr& size) {
 std::string epilogue_source(const Group& group, int width) {
   const std::vector<Instruction>& program = group.program.code;
   ScalarCode code(group, 1, width);
-  std::string members, names, unpacking, column_bytes = "0", other_bytes = "0";
-  for (int i = 0; i < std::ssize(program); ++i) {
-    if (program[i].code != Code::Load || depends_on(program[i].index, Atom::Kind::Value)) continue;
-    for (const auto& [type, name] : code.fetch(i, 0)) {
-      members += fmt::format(" {} {};", type, name);
-      (depends_on(program[i].index, Atom::Kind::Axis, 0) ? other_bytes : column_bytes) +=
-          fmt::format(" + sizeof({})", type);
-      names += name + ", ";
-      unpacking += fmt::format("  const auto& {0} = loaded.{0};\n", name);
+  const std::string row = "  const Offset i0 = row;\n",
+                    column = "  const Offset i1 = plain_div(column, Offset(kWidth));\n";
+  std::string parts, unpacking;
+  const auto part = [&](std::string_view type, std::string_view name, bool by_row, bool by_column) {
+    std::string members, names;
+    for (int i = 0; i < std::ssize(program); ++i) {
+      const Expr& index = program[i].index;
+      if (program[i].code != Code::Load || depends_on(index, Atom::Kind::Value)) continue;
+      const bool varies_by_column = depends_on(index, Atom::Kind::Axis, 1);
+      if (varies_by_column != by_column || (by_column && depends_on(index, Atom::Kind::Axis, 0) != by_row)) continue;
+      for (const ScalarCode::Fetched& fetched : code.fetch(i, 0)) {
+        members += fmt::format(" {} {};", fetched.type, fetched.name);
+        names += fetched.name + ", ";
+        unpacking += fmt::format("  const auto& {0} = loaded.{1}.{0};\n", fetched.name, name);
+      }
     }
-  }
-  const std::string loads = code.take_text();
+    parts += fmt::format(
+        "struct {0} {{{1} }};\nstatic INLINE {0} load_{2}(const Operands& p{3}{4}) {{\n{5}{6}{7}  return "
+        "{{{8}}};\n}}\n",
+        type, members, name, by_row ? ", Offset row" : "", by_column ? ", Offset column" : "", by_row ? row : "",
+        by_column ? column : "", code.take_text(), names);
+  };
+  part("Column", "column", false, true);
+  part("Row", "row", true, false);
+  part("Element", "element", true, true);
+
+  std::string measured = "{}";
   for (int i = 0; i < std::ssize(program); ++i) {
-    if (program[i].code == Code::Accumulator) {
-      for (int lane = 0; lane < width; ++lane) code.define(i, lane, fmt::format("sums[{}]", lane));
-    }
-    if (program[i].writes() || program[i].code == Code::Check) code.effect(i, 0, "true");
-  }
-  for (const Instruction& store : program) {
-    if (!store.writes() || !group.statistics || store.slot != group.statistics->source) continue;
+    const Instruction& here = program[i];
+    for (int lane = 0; here.code == Code::Accumulator && lane < width; ++lane)
+      code.define(i, lane, fmt::format("sums[{}]", lane));
+    if (here.writes() || here.code == Code::Check) code.effect(i, 0, "inside");
+    if (!here.writes() || !group.statistics || here.slot != group.statistics->source) continue;
     std::string stored;
-    for (int lane = 0; lane < width; ++lane) stored += code.value(store.args[0], 0, lane) + ", ";
-    code.line(fmt::format("return rounded<{}, kWidth>({{{}}});", type_name(group.slots[store.slot].dtype), stored));
+    for (int lane = 0; lane < width; ++lane) stored += code.value(here.args[0], 0, lane) + ", ";
+    measured = fmt::format("rounded<{}, kWidth>({{{}}})", type_name(group.slots[here.slot].dtype), stored);
   }
   return fmt::format(R"(struct Epilogue {{
-static constexpr int kWidth = {0};
-struct Loaded {{{1} }};
-static constexpr int kColumnBytes = {7}, kOtherBytes = {8};
+static constexpr int kWidth = {};
+{}struct Loaded {{ Column column; Row row; Element element; }};
 static INLINE Loaded load(const Operands& p, Offset row, Offset column) {{
-  {2}
-{3}  return {{{4}}};
+  return {{load_column(p, column), load_row(p, row), load_element(p, row, column)}};
 }}
-static INLINE auto finish(const Operands& p, Offset row, Offset column, const Loaded& loaded, const float (&sums)[kWidth]) {{
-  {2}
-{5}{6}}}
+static INLINE Vector<float, kWidth> finish(const Operands& p, Offset row, Offset column, const Loaded& loaded,
+                                           const float (&sums)[kWidth], bool inside = true) {{
+{}{}{}{}  return {};
+}}
 }};
 )",
-                     width, members, "const Offset i0 = row, i1 = plain_div(column, Offset(kWidth));", loads, names,
-                     unpacking, code.take_text(), column_bytes, other_bytes);
+                     width, parts, row, column, unpacking, code.take_text(), measured);
 }
 
 }  // namespace cupola::cuda

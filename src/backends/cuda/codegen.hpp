@@ -25,14 +25,14 @@ std::string size_source(const Expr& size);
 // For a MatMul or Conv group. Defines the program for `width` columns of one row, starting at a multiple of `width`:
 //   struct Epilogue {
 //     static constexpr int kWidth;
-//     struct Loaded;  // what the program reads from memory: ask for it early to hide the wait
-//     static constexpr int kColumnBytes, kOtherBytes;  // how much of that is the same in every row, and the rest
-//     static __device__ Loaded load(const Operands& p, Offset row, Offset column);
-//     static __device__ auto finish(const Operands& p, Offset row, Offset column, const Loaded&, const float
-//     (&)[kWidth]);
+//     // What the program reads from memory, by what it varies with. Ask for it early to hide the wait.
+//     struct Loaded { Column column; Row row; Element element; };
+//     static Loaded load(p, row, column);  // or load_column(p, column), load_row(p, row) and load_element(p, row,
+//     column) static Vector<float, kWidth> finish(p, row, column, const Loaded&, const float (&sums)[kWidth], bool
+//     inside = true);
 //   };
-// For a group with statistics, `finish` gives the values to measure, as a Vector<float, kWidth>.
-// Call both only with row and column in range. `width` is 1, 2, 4 or 8 and need not divide the number of columns.
+// `finish` writes nothing unless `inside`. For a group with statistics it gives the values to measure.
+// Row and column must be in range. `width` is 1, 2, 4 or 8 and need not divide the number of columns.
 std::string epilogue_source(const Group& group, int width);
 
 }  // namespace cupola::cuda

@@ -28,7 +28,7 @@ class LoopWriter {
         placements_(place(program_)),
         code_(group, mapping.vector_axis, mapping.width) {
     const Range per_thread = ceil_div(inner_count_, mapping.sharers).range();
-    held_ = inner_count_.range().min > 0 && per_thread.max <= kMostHeldElements / mapping.width;
+    held_ = mapping.may_unroll && inner_count_.range().min > 0 && per_thread.max <= kMostHeldElements / mapping.width;
     copies_ = held_ ? static_cast<int>(per_thread.max) : 1;
   }
 

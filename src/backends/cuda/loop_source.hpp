@@ -15,6 +15,7 @@ struct LoopMapping {
   int sharers = 1;  // threads that share the inner axes of one outer position
   // Sharers are neighbouring threads where memory runs along an inner axis. Otherwise outer positions are.
   bool sharers_adjacent = true;
+  bool may_unroll = true;  // unrolled rows run faster, and take longer to compile
 
   // The extents of the loops, with the vector axis counted in vectors.
   Shape loops_of(const Program& program) const;

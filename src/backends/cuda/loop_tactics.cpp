@@ -119,7 +119,8 @@ void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   const bool has_core = !std::holds_alternative<std::monostate>(problem.group.core);
   const auto group =
       std::make_shared<const Group>(has_core ? as_loops(problem.group) : with_long_last_axis(problem.group));
-  for (const LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {
+  for (LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {
+    mapping.may_unroll = !has_core;
     tactics.push_back(
         {fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers),
          [gpu = problem.gpu, group, mapping] { return std::make_shared<LoopKernel>(gpu, *group, mapping); }, has_core});

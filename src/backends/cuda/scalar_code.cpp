@@ -175,8 +175,8 @@ void ScalarCode::effect(int instruction, int copy, const std::string& guard) {
   if (here.code == Code::Store && here.args[1] < 0 && lane_step(instruction) == 1) {
     std::string values;
     for (int lane = 0; lane < lanes; ++lane) values += value(here.args[0], copy, lane) + ", ";
-    line(fmt::format("if ({}) store_pack<{}, {}, {}>({}, {{{}}});", guard, type_name(group_.slots[here.slot].dtype),
-                     type_name(here.type), width_, address(instruction, copy, 0), values));
+    line(fmt::format("store_pack_if<{}, {}, {}>({}, {}, {{{}}});", type_name(group_.slots[here.slot].dtype),
+                     type_name(here.type), width_, guard, address(instruction, copy, 0), values));
     return;
   }
   for (int lane = 0; lane < lanes; ++lane) {

@@ -29,6 +29,7 @@ constexpr Family kFamilies[] = {
     {"matrix_vector", add_matrix_vector_tactics},
     {"split", add_split_tactics, true},
     {"hopper", add_hopper_gemm_tactics, true},
+    {"hopper_image", add_hopper_image_conv_tactics},
     {"cublaslt", add_cublaslt_tactics},
     {"cudnn_conv", add_cudnn_conv_tactics},
     {"cudnn_attention", add_cudnn_attention_tactics},

@@ -34,6 +34,8 @@ void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tact
 void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // MatMul and Conv on wgmma and TMA.
 void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// Conv on wgmma, for the four channels of an image.
+void add_hopper_image_conv_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_cublaslt_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_cudnn_conv_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_cudnn_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);

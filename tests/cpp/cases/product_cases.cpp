@@ -163,6 +163,9 @@ void add_conv_cases(Cases& cases) {
   add("conv_1x1_stride_2", {F16}, {1, 56, 56, 256}, {128, 1, 2}, kBias);
   add("conv_2x2_stride_2", {BF16}, {1, 28, 28, 96}, {192, 2, 2}, kBias);
   add("conv_7x7_on_3_channels", {F16, F32}, {1, 40, 40, 3}, {21, 7, 2}, kBias);
+  add("conv_7x7_on_an_image", {F16}, {3, 61, 90, 4}, {64, 7, 2}, kResidualRelu);
+  add("conv_3x3_on_a_large_image", {BF16}, {2, 300, 171, 4}, {24, 3}, kGelu);
+  add("conv_5x5_dilated_on_an_image", {F16}, {1, 20, 23, 4}, {150, 5, 1, 2}, kBias);
   add("conv_grouped", {F16}, {3, 14, 14, 96}, {48, 3, 1, 1, 3}, kBias);
   add("conv_3d", {F16, F32}, {1, 5, 9, 10, 24}, {32, 3}, kBias);
   cases.add("conv_overlapping_windows", [](Model& m) {

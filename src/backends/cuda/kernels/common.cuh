@@ -129,6 +129,30 @@ INLINE void store_pack(T* to, const From (&values)[N]) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
+// The same for global memory, and without a branch, into which the compiler would move the values' arithmetic too.
+template <class T, class From, int N>
+INLINE void store_pack_if(bool condition, T* to, const From (&values)[N]) {
+  union {
+    Pack<T, N> pack;
+    u32 words[(sizeof(T) * N + 3) / 4];
+  } bits;
+  bits.pack.set(values);
+  const u32* words = bits.words;
+  if constexpr (sizeof(T) * N % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < sizeof(T) * N / 4; i += 4) {
+      asm volatile(
+          "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5};}" ::"r"(u32(condition)),
+          "l"(reinterpret_cast<u32*>(to) + i), "r"(words[i]), "r"(words[i + 1]), "r"(words[i + 2]), "r"(words[i + 3]));
+    }
+  } else if constexpr (sizeof(T) * N == 8) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3};}" ::"r"(u32(condition)),
+                 "l"(to), "r"(words[0]), "r"(words[1]));
+  } else if (condition) {
+    *reinterpret_cast<Pack<T, N>*>(to) = bits.pack;
+  }
+}
+
 // The values as they read back once stored.
 template <class T, int N>
 INLINE Vector<float, N> rounded(const float (&values)[N]) {

@@ -2,72 +2,10 @@
 // shared memory; warpgroups multiply them and run the epilogue straight from their registers.
 //
 // Included after Operands, Epilogue, mma(), and the constants and size functions that gemm_tactics.cpp writes.
-// Weights are packed as [step][column][128 bytes], already swizzled, and with their columns so ordered that each
-// thread's accumulators are runs of Epilogue::kWidth neighbours.
+// gemm_weights.hpp describes the weights.
 #pragma once
 
-#include "gemm_norm.cuh"
-#include "hopper.cuh"
-
-constexpr int kWidth = Epilogue::kWidth;
-constexpr int kStepBytes = 128;  // of depth
-constexpr int kStageBytes = (kTileRows + kTileColumns) * kStepBytes;
-constexpr int kCluster = kRowBlocks * kColumnBlocks * kSplit;
-constexpr int kSharingBlocks = kRowBlocks * kColumnBlocks;   // that feed each other's stages
-constexpr int kReaders = kAlternate ? 1 : kWarpgroups;       // warpgroups that read each stage
-constexpr int kSlabs = kTileRows / 64 / kReaders;            // of 64 rows, for one warpgroup
-constexpr bool kGathers = kNormalises && !kReadsStatistics;  // it finds the rows' moments from the stages
-// A chunk is kWidth columns of one row, in one thread.
-constexpr int kChunkRows = 2 * kSlabs, kChunks = kChunkRows * kTileColumns / (4 * kWidth);
-
-using Sums = float[kSlabs][kTileColumns / 2];
-
-struct Arguments {
-  TensorMap input;
-  Operands operands;
-  const char* upcoming;
-  u32 upcoming_bytes;
-};
-
-struct SharedMemory {
-  u32 base;
-  INLINE u32 input(int stage) const { return base + stage * kStageBytes; }
-  INLINE u32 weights(int stage) const { return input(stage) + kTileRows * kStepBytes; }
-  INLINE u32 full(int stage) const { return input(kStages) + 8 * stage; }
-  INLINE u32 empty(int stage) const { return full(kStages + stage); }
-  INLINE u32 received() const { return full(2 * kStages); }
-  INLINE u32 partial_sums() const { return input(kStages) + kBarrierBytes; }
-};
-
-// This block's share of the problem. The blocks of a cluster take neighbouring tiles, or slices of one tile's depth.
-struct Work {
-  const Operands& p;
-  int rank, cluster, clusters, row_tiles, tiles, first_step, steps;
-
-  INLINE explicit Work(const Operands& operands)
-      : p(operands),
-        rank(blockIdx.x % kCluster),
-        cluster(blockIdx.x / kCluster),
-        clusters(gridDim.x / kCluster),
-        row_tiles((rows(p) + kTileRows * kRowBlocks - 1) / (kTileRows * kRowBlocks)),
-        tiles(kPersistent ? (row_tiles * kColumnTiles - cluster + clusters - 1) / clusters : 1),
-        first_step(kSteps * (rank % kSplit) / kSplit),
-        steps(kSteps % kSplit == 0 ? kSteps / kSplit : kSteps * (rank % kSplit + 1) / kSplit - first_step) {}
-
-  static constexpr int kColumnTiles = (kColumns + kTileColumns * kColumnBlocks - 1) / (kTileColumns * kColumnBlocks);
-  INLINE int row_block() const { return rank / kColumnBlocks % kRowBlocks; }
-  INLINE int column_block() const { return rank % kColumnBlocks; }
-
-  // The first row and column of this block's n-th tile. Tiles run across bands of kBand rows of tiles, so that
-  // blocks running together share both operands in L2.
-  INLINE int2 corner(int n) const {
-    const u32 tile = in_order(p, cluster + n * clusters, row_tiles * kColumnTiles),
-              band = tile / (kBand * kColumnTiles), inside = tile % (kBand * kColumnTiles);
-    const u32 height = kBand == 1 ? 1 : min(kBand, row_tiles - band * kBand);
-    return {int((band * kBand + inside % height) * kRowBlocks + row_block()) * kTileRows,
-            int(inside / height * kColumnBlocks + column_block()) * kTileColumns};
-  }
-};
+#include "gemm_epilogue.cuh"
 
 INLINE void load_weights(const Operands& p, const Work& work, SharedMemory shared, int stage, int column, int step) {
   constexpr int kShare = kTileColumns * kStepBytes / kRowBlocks;
@@ -111,6 +49,8 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
     const int row = corner.x + work.column_block() * kShareRows;
     int4 window = window_of(p, row);
     if (n == 0) wait_for_previous_after(u64(&arguments.input) | u32(kIsConv ? window.y | window.z | window.w : row));
+    constexpr int kUnroll = kPersistent ? 1 : kStages;
+#pragma unroll kUnroll
     for (int i = 0; i < work.steps; ++i) {
       const u32 step = work.first_step + i, to = shared.input(stage) + work.column_block() * kShareRows * kStepBytes;
       if (lap > 0) barrier_wait(shared.empty(stage), (lap - 1) & 1);
@@ -197,143 +137,20 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
   cursor.release(shared);
 }
 
-INLINE void read_chunk(const Sums& sums, int chunk, float (&values)[kWidth]) {
-  const int row = chunk % kChunkRows, first = chunk / kChunkRows * 2 * kWidth + row % 2 * 2;
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) values[i] = sums[row / 2][first + i / 2 * 4 + i % 2];
-}
-
-// Where the depth is split, the blocks deal out each warp's chunks in turn, and a chunk's owner adds up its parts.
-struct Exchange {
-  static constexpr int kUnits = 4 * kWarpgroups * kChunks, kUnitBytes = 32 * kWidth * 4;
-  SharedMemory shared;
-  int rank, warp;
-
-  static INLINE int bytes_for(int rank) { return (kUnits - rank + kSplit - 1) / kSplit * (kSplit - 1) * kUnitBytes; }
-  INLINE u32 unit(int chunk) const { return chunk * 4 * kWarpgroups + (warp + chunk) % (4 * kWarpgroups); }
-  INLINE int owner(int chunk) const { return unit(chunk) % kSplit; }
-  INLINE bool owns(int chunk) const { return kSplit == 1 || owner(chunk) == rank; }
-  INLINE u32 address(int chunk, int part, int quad) const {
-    return shared.partial_sums() + (unit(chunk) / kSplit * (kSplit - 1) + part) * kUnitBytes + quad * 512 +
-           threadIdx.x % 32 * 16;
-  }
-
-  INLINE void send_parts(const Sums& sums) const {
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (owns(chunk)) continue;
-      float values[kWidth];
-      read_chunk(sums, chunk, values);
-      const int to = owner(chunk);
-#pragma unroll
-      for (int i = 0; i < kWidth; i += 4) {
-        send(in_block(address(chunk, rank - (rank > to), i / 4), to),
-             {values[i], values[i + 1], values[i + 2], values[i + 3]}, in_block(shared.received(), to));
-      }
-    }
-    barrier_wait(shared.received(), 0);
-  }
-
-  INLINE void add_parts(int chunk, float (&values)[kWidth]) const {
-#pragma unroll
-    for (int part = 0; part < kSplit - 1; ++part) {
-#pragma unroll
-      for (int i = 0; i < kWidth; i += 4) {
-        const float4 more = load_shared<float4>(address(chunk, part, i / 4));
-        values[i] += more.x, values[i + 1] += more.y, values[i + 2] += more.z, values[i + 3] += more.w;
-      }
-    }
-  }
-};
-
-// What the epilogue reads for one chunk. A normalised row's product is (raw - mean * the column's sum) * factor.
-struct Early {
-  Epilogue::Loaded loaded;
-  Pack<float, kWidth> column_sums;
-};
-
-// A template only so that the branch not taken is not compiled.
-template <class Program = Epilogue>
-INLINE void finish(const Operands& p, int row, int column, bool inside, const Epilogue::Loaded& loaded,
-                   const float (&values)[kWidth]) {
-  if constexpr (kWritesStatistics) {
-    Vector<float, kWidth> stored = {};
-    if (inside) stored = Program::finish(p, row, column, loaded, values);
-    const float2 measured = measure_run(stored);
-    if (inside && threadIdx.x % 4 == 0) result_statistics(p)[(Offset(row) * kColumns + column) / kRun] = measured;
-  } else if (inside) {
-    Program::finish(p, row, column, loaded, values);
-  }
-}
-
 INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, int warp) {
-  // As many chunks as registers allow read their other operands before the products, and the rest that far ahead.
-  constexpr int kColumnBytes = Epilogue::kColumnBytes + (kCentred ? 4 * kWidth : 0);
-  constexpr int kNormRegisters = kNormalises || kWritesStatistics ? 3 * kChunkRows + 4 : 0;
-  constexpr int kFitting =
-      ((kSpareRegisters - kNormRegisters) * 4 - kColumnBytes) / (Epilogue::kOtherBytes + kColumnBytes / kChunkRows + 1);
-  constexpr int kAhead = kFitting < 1 ? 1 : kFitting < kChunks ? kFitting : kChunks;
-  constexpr bool kWholeColumns = kColumns % (kTileColumns * kColumnBlocks) == 0;
-  const int warpgroup = warp / 4, lane = threadIdx.x % 32;
-  const Exchange exchange{shared, work.rank, warp};
+  const int warpgroup = warp / 4;
   Cursor cursor{.refills = work.tiles * work.steps - kStages};
   if (kAlternate && warpgroup > 0) cursor.skip(work.steps);
   for (int n = kAlternate ? warpgroup : 0; n < work.tiles; n += kAlternate ? kWarpgroups : 1) {
     const int2 corner = work.corner(n);
-    const int first_row = corner.x + warpgroup % kReaders * kSlabs * 64 + warp % 4 * 16 + lane / 4;
-    const auto row = [&](int chunk) { return first_row + chunk % kChunkRows / 2 * 64 + chunk % 2 * 8; };
-    const auto column = [&](int chunk) { return corner.y + (chunk / kChunkRows * 4 + lane % 4) * kWidth; };
-    const auto has_row = [&](int chunk) { return kWholeRows || row(chunk) < rows(p); };
-    // Clamped, not skipped, so that the compiler can share one load of a bias between rows.
-    const auto load = [&](int chunk) {
-      const int nearest = kWholeColumns ? column(chunk) : min(column(chunk), (kColumns - 1) / kWidth * kWidth);
-      Early early{Epilogue::load(p, has_row(chunk) ? row(chunk) : rows(p) - 1, nearest)};
-      if constexpr (kCentred) early.column_sums = load_pack<kWidth>(column_sums(p) + nearest);
-      return early;
-    };
-
+    const int first_row = corner.x + warpgroup % kReaders * kSlabs * 64 + warp % 4 * 16 + threadIdx.x % 32 / 4;
+    TileEpilogue epilogue{p, Exchange{shared, work.rank, warp}, first_row, corner.y};
     if (n < kWarpgroups) wait_for_previous_after(any_address(p) | u32(first_row | corner.y));
-    Early early[kChunks];
-#pragma unroll
-    for (int chunk = 0; chunk < kAhead; ++chunk) {
-      if (exchange.owns(chunk)) early[chunk] = load(chunk);
-    }
+    epilogue.read_early();
     Sums sums;
-    RowMoments gathered[kChunkRows];
-    float2 moments[kChunkRows];
-    const auto finish_moments = [&] {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunkRows; ++chunk) moments[chunk] = gathered[chunk].finish();
-    };
-#pragma unroll
-    for (int chunk = 0; kReadsStatistics && chunk < kChunkRows; ++chunk) {
-      gathered[chunk].read(input_statistics(p) + i64(has_row(chunk) ? row(chunk) : rows(p) - 1) * (kChannels / kRun));
-    }
-    if constexpr (kReadsStatistics) finish_moments();
-    multiply(work, shared, warp, n, cursor, sums, gathered);
+    multiply(work, shared, warp, n, cursor, sums, epilogue.gathered);
     if constexpr (kAlternate) cursor.skip(work.steps);
-    if constexpr (kSplit > 1) exchange.send_parts(sums);
-    if constexpr (kGathers) finish_moments();
-#pragma unroll
-    for (int chunk = 0; kWritesMoments && chunk < kChunkRows; ++chunk) {
-      if (work.rank % kSplit == 0 && column(0) == 0 && has_row(chunk)) moments_of(p)[row(chunk)] = moments[chunk];
-    }
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (exchange.owns(chunk)) {
-        float values[kWidth];
-        read_chunk(sums, chunk, values);
-        exchange.add_parts(chunk, values);
-#pragma unroll
-        for (int i = 0; kNormalises && i < kWidth; ++i) {
-          const float2 of_row = moments[chunk % kChunkRows];
-          values[i] = (kCentred ? values[i] - of_row.x * early[chunk].column_sums[i] : values[i]) * of_row.y;
-        }
-        finish(p, row(chunk), column(chunk), has_row(chunk) && (kWholeColumns || column(chunk) < kColumns),
-               early[chunk].loaded, values);
-      }
-      if (chunk + kAhead < kChunks && exchange.owns(chunk + kAhead)) early[chunk + kAhead] = load(chunk + kAhead);
-    }
+    epilogue.finish(sums);
   }
 }
 

@@ -22,6 +22,26 @@ INLINE float2 measure_run(const Vector<float, Width>& values) {
   return {mean, deviation};
 }
 
+// One thread's share of the statistics of a row's runs, read two at a time where they pair up.
+struct RowRuns {
+  static constexpr int kRuns = kReadsStatistics ? kChannels / kRun : 1, kAtOnce = kRuns % 2 == 0 ? 2 : 1;
+  static constexpr int kLoads = (kRuns + 4 * kAtOnce - 1) / (4 * kAtOnce);
+  float pairs[kLoads][2 * kAtOnce], first_mean;
+
+  static INLINE int run(int load) { return (load * 4 + threadIdx.x % 4) * kAtOnce; }
+  static INLINE bool exists(int load) { return (load + 1) * 4 * kAtOnce <= kRuns || run(load) < kRuns; }
+
+  INLINE void read(const float2* runs) {
+    first_mean = runs[0].x;
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) {
+      const auto values = load_pack<2 * kAtOnce>(&runs[exists(load) ? run(load) : 0].x);
+#pragma unroll
+      for (int i = 0; i < 2 * kAtOnce; ++i) pairs[load][i] = values[i];
+    }
+  }
+};
+
 // One thread's share of a row's moments. Sums are taken about a value from the row, so that a large mean cannot swamp
 // the variance.
 struct RowMoments {
@@ -47,19 +67,14 @@ struct RowMoments {
     }
   }
 
-  // From the statistics of the row's runs, two at a time where they pair up.
-  INLINE void read(const float2* runs) {
-    constexpr int kRuns = kChannels / kRun, kAtOnce = kRuns % 2 == 0 ? 2 : 1;
-    if (kCentred) origin = runs[0].x;
-#pragma unroll 4
-    for (int first = 0; first < kRuns; first += 4 * kAtOnce) {
-      const int run = first + threadIdx.x % 4 * kAtOnce;
-      const bool exists = kRuns % (4 * kAtOnce) == 0 || run < kRuns;
-      const auto values = load_pack<2 * kAtOnce>(&runs[exists ? run : 0].x);
+  INLINE void add_runs(const RowRuns& runs) {
+    if (kCentred) origin = runs.first_mean;
 #pragma unroll
-      for (int i = 0; i < 2 * kAtOnce; i += 2) {
-        add(exists ? values[i] : origin);
-        squares += exists ? values[i + 1] * values[i + 1] : 0;
+    for (int load = 0; load < RowRuns::kLoads; ++load) {
+#pragma unroll
+      for (int i = 0; i < 2 * RowRuns::kAtOnce; i += 2) {
+        add(RowRuns::exists(load) ? runs.pairs[load][i] : origin);
+        squares += RowRuns::exists(load) ? runs.pairs[load][i + 1] * runs.pairs[load][i + 1] : 0;
       }
     }
   }

@@ -133,6 +133,20 @@ INLINE void pin_registers(float (&values)[N]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
+template <int N>
+INLINE void pin_registers(u32 (&values)[N]) {
+#pragma unroll
+  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// With weights packed by pack_weights, a thread holds runs of Width neighbouring columns: the `group`-th of those in
+// its upper or lower row.
+template <int N, int Width>
+INLINE void read_columns(const float (&sums)[N], int lower, int group, float (&values)[Width]) {
+#pragma unroll
+  for (int i = 0; i < Width; ++i) values[i] = sums[group * 2 * Width + lower * 2 + i / 2 * 4 + i % 2];
+}
+
 template <int Count>
 INLINE void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));

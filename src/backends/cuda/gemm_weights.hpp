@@ -1,0 +1,26 @@
+// Weights as wgmma reads them: [step][column][128 bytes], already swizzled, so that a tile is one plain copy. Columns
+// are so ordered that each thread's accumulators are runs of neighbours, which it can store without shuffling.
+#pragma once
+
+#include "backends/cuda/hopper.hpp"
+
+namespace cupola::cuda {
+
+// From dense [columns, taps, channels]. Each tap is padded with zeros to whole steps.
+struct Weights {
+  DType dtype;
+  int64_t columns, taps, channels;
+  bool with_column_sums = false;  // in F32, after the packed bytes
+
+  int64_t step_elements() const { return kSwizzleBytes / static_cast<int64_t>(size_of(dtype)); }
+  int64_t steps_per_tap() const { return (channels + step_elements() - 1) / step_elements(); }
+  int64_t steps() const { return taps * steps_per_tap(); }
+  int64_t packed_columns() const { return (columns + 31) / 32 * 32; }
+  // The last tile of the last step may reach past the end, by up to the widest tile.
+  int64_t packed_bytes() const { return (steps() * packed_columns() + 256) * kSwizzleBytes; }
+};
+
+// `width` is the length of the runs: 4 or 8.
+Packing pack_weights(const Weights& layout, int width);
+
+}  // namespace cupola::cuda
