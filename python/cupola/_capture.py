@@ -72,8 +72,10 @@ def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = Fal
     if in_eval_mode:
         model.eval()
     inputs = examples.where(_traced_shape)
-    with _caches.watching(model) as updates:
-        program = export_call(model, inputs, _dynamic_shapes(examples, inputs), examples.device.type)
+    shapes = _dynamic_shapes(examples, inputs)
+    guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
+    with guards, _caches.watching(model) as updates:
+        program = export_call(model, inputs, shapes, examples.device.type)
     program.graph_module.meta["cupola_cache_updates"] = updates
     return program
 
@@ -85,8 +87,7 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
         model.forward = torch.autocast(kind, torch.get_autocast_dtype(kind))(model.forward)
 
     args, kwargs = inputs
-    guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
-    with torch.no_grad(), torch.autocast(kind, enabled=False), guards, _recurrent.whole_layers():
+    with torch.no_grad(), torch.autocast(kind, enabled=False), _recurrent.whole_layers():
         try:
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
         except Exception as error:

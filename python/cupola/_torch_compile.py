@@ -172,6 +172,8 @@ class Fragment:
         with Progress() as progress:
             progress.report("exporting")
             program = _capture.export_call(model, (tuple(t.detach() for t in tensors), {}), shapes, kind)
+            # Dynamo met the same conditions when it traced these operators, and checks them before each call.
+            program._guards_code = []
             job = Job.of(program, inputs, self._options)
             if _settings.get(job.settings, "dryrun"):
                 print(_fallback.dry_run(job, is_fragment=True))

@@ -27,6 +27,7 @@ class Alias {
   std::optional<std::vector<int>> dense_order() const;
 
   Value read() const;
+  bool is_read_only() const { return storage_->is_read_only; }
   Value whole_storage() const { return storage_->contents; }
   // `contents` has this tensor's type and shape. Every alias of the storage sees it.
   void write(Value contents);

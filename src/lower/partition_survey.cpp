@@ -39,18 +39,9 @@ int count_operators(const aten::Node& node) {
 const aten::Ref* target_of(const aten::Node& node) {
   const auto out = std::ranges::find(node.arguments, "out", &aten::NamedArgument::name);
   if (out != node.arguments.end()) return std::get_if<aten::Ref>(&out->argument.value);
+  if (node.op == "aten::detach_") return nullptr;
   const bool in_place = node.op.ends_with('_') && (!node.op.ends_with("__") || node.op.starts_with("aten::__i"));
   return in_place && !node.arguments.empty() ? std::get_if<aten::Ref>(&node.arguments[0].argument.value) : nullptr;
-}
-
-// The lowering holds a copy of it, where eager has a view.
-bool is_read_only(Alias tensor) {
-  try {
-    tensor.write(tensor.read());
-    return false;
-  } catch (const Error&) {
-    return true;
-  }
 }
 
 // Values that may share memory in eager.
@@ -123,12 +114,13 @@ class Surveyor {
     TensorRef tensor;
     Alias before;
     NodeId contents;
+    bool is_target;  // a write counts even where it changes nothing here, as that of a clone does
 
     bool was_reshaped() const {
       return !tensor->shares_storage_with(before) || tensor->shape() != before.shape() ||
              tensor->strides() != before.strides() || tensor->offset() != before.offset();
     }
-    bool was_written() const { return was_reshaped() || before.whole_storage().id != contents; }
+    bool was_written() const { return is_target || was_reshaped() || before.whole_storage().id != contents; }
   };
 
   const aten::TensorType* recorded(const std::string& value) const {
@@ -185,7 +177,8 @@ class Surveyor {
         shape.push_back(size ? Expr(*size) : size_named(fmt::format("{}[{}]", value, shape.size()), kUnknownSizeHint));
         continue;
       }
-      const int64_t hint = traced->second.hint.value_or(kUnknownSizeHint);
+      // A hint of 1 would let the lowering assume that the size is always 1.
+      const int64_t hint = std::max<int64_t>(traced->second.hint.value_or(kUnknownSizeHint), 2);
       try {
         const auto symbol = [&](const std::string& name) { return size_named(name, hint); };
         shape.push_back(aten::parse_size(traced->second.formula, {.symbol = symbol}));
@@ -203,6 +196,7 @@ class Surveyor {
     aten::Body alone{.nodes = {node}};
     Scope scope{alone};
     std::vector<Operand> operands;
+    const aten::Ref* target = target_of(node);
     const auto take_type = [&](const std::string& name) {
       if (const aten::TensorType* type = recorded(name)) alone.recorded_types.emplace(name, *type);
     };
@@ -214,7 +208,8 @@ class Surveyor {
         if (found == scope_.items.end()) return static_cast<void>(scope.lost.insert(name));
         scope.items[name] = found->second;
         if (const TensorRef* tensor = found->second.get<TensorRef>()) {
-          operands.push_back({resolved, *tensor, **tensor, (*tensor)->whole_storage().id});
+          operands.push_back(
+              {resolved, *tensor, **tensor, (*tensor)->whole_storage().id, target && target->name == name});
         }
       });
     }
@@ -246,7 +241,11 @@ class Surveyor {
       if (!needs_data) survey_.guards.insert(survey_.guards.end(), guards.begin(), guards.end());
       return;
     }
-    if (needs_data) facts.reason = "it has a condition on a size that depends on the contents of a tensor";
+    // A guard is what eager demands too, except that of squeeze, which only chooses one of its two meanings.
+    const auto fails = [&](const Guard& guard) { return evaluate(guard.must_be_zero, graph_.size_hints()) != 0; };
+    if (needs_data && (node.op.starts_with("aten::squeeze") || std::ranges::any_of(guards, fails))) {
+      facts.reason = "it has a condition on a size that only PyTorch computes";
+    }
     // Engines that each began their own sequence would draw the same numbers.
     if (interpreter.random_state()) facts.reason = "it draws random numbers, which the steps must share a source of";
     note_known(node, facts, scope, operands);
@@ -268,7 +267,7 @@ class Surveyor {
         if (!number->exact && !number->constant) return "it gives a Python number, which cannot leave an engine";
       } else if (!found->second.get<TensorRef>()) {
         return "its result is not a tensor or a number";
-      } else if (is_read_only(*found->second.tensor())) {
+      } else if (found->second.tensor()->is_read_only()) {
         return "it is a view whose position comes from a tensor";
       }
     }
@@ -341,7 +340,7 @@ class Surveyor {
         continue;
       }
       works = true;
-      bases.push_back({name, tensor, *tensor, 0});
+      bases.push_back({name, tensor, *tensor, 0, false});
       if (!order) hold_back("its result is not dense");
     }
     if (works && (gives_number || !views.empty())) hold_back("it gives a view or a number as well as doing work");

@@ -1,7 +1,9 @@
 """Models of which PyTorch runs a part."""
 
 import copy
+import os
 import pickle
+import random
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from binaries import execute
 from cupola.accuracy import assert_matches
 from small_models import module_of
 from test_cli import COMMAND
+from test_semantics_random import Programs, make_inputs, random_program
 
 
 @torch.library.custom_op("cupola_fallback::foreign", mutates_args=())
@@ -54,6 +57,34 @@ def test_an_unknown_operator_runs_between_two_engines_with_one_warning(device, c
     assert warnings.count("PyTorch runs 1 of 11 operators") == 1
     assert "cupola_fallback.foreign.default in module '1.0': Cupola has no lowering" in warnings
     assert_matches(fast, model, torch.randn(4, 16, device=device))
+
+
+def test_views_and_writes_do_not_cut_an_engine():
+    def function(x):
+        y = foreign(x).sin()
+        y[1:, ::2].mul_(2)
+        return torch.stack(y.t().unbind()[:2]).cos()[0] + y[:, 3]
+
+    fast = cupola.compile(module_of(function), inputs=[torch.randn(4, 6)])
+    assert left(fast) == ["cupola_fallback.foreign.default"]
+
+
+def test_an_engine_takes_sizes_that_only_pytorch_computes(device):
+    def function(x):
+        kept = torch.unique(x.round())[None, None]
+        torch._check(kept.shape[2] >= 3)
+        return torch.conv1d(kept.sin(), x[:6].view(2, 1, 3)).relu().amax(2) + kept[0, 0, 1]
+
+    fast = cupola.compile(
+        module_of(function),
+        inputs=[torch.randn(99, device=device) * 3],
+        min_block_size=1,
+        check=False,
+        disable_tf32=True,
+    )
+    assert left(fast) == ["aten._unique2.default"]
+    for scale in (2, 50):
+        assert_matches(fast, function, torch.randn(99, device=device) * scale)
 
 
 def test_full_compilation_names_the_operator_the_module_and_the_reason():
@@ -123,6 +154,15 @@ def _views_written_on_both_sides(x):
     return top - bottom
 
 
+def _value_saved_and_restored(x):
+    y = x + 1
+    saved = y.clone()
+    bump(y)
+    z = y * 2
+    y.copy_(saved)
+    return foreign(y) + z
+
+
 def _input_written(x):
     x[0].add_(1)
     y = foreign(x)
@@ -178,6 +218,7 @@ def _autocast_region(x):
         _view_written_by_pytorch,
         _base_written_by_an_engine,
         _views_written_on_both_sides,
+        _value_saved_and_restored,
         _input_written,
         _unknown_view_written,
         _shape_changed_in_place,
@@ -294,3 +335,17 @@ def test_a_dry_run_and_the_command_say_what_stays(tmp_path, capsys):
             ("gelu", "2.1", "min_block"),
         ):
             assert any(all(word in line for word in words) for line in lines), text
+
+
+@pytest.mark.parametrize("first", range(0, int(os.environ.get("CUPOLA_CUT_PROGRAMS", 24)), 4))
+def test_random_programs_of_views_and_writes_cut_anywhere(first, device):
+    model = Programs([random_program(seed) for seed in range(first, first + 4)]).eval()
+    ours = [make_inputs(6, device) for _ in model.programs]
+    eager = copy.deepcopy(ours)
+    shapes = [[[{0: torch.export.Dim.AUTO}] * 2] * 4] if first % 3 == 2 else None
+    program = torch.export.export(model, (copy.deepcopy(ours),), dynamic_shapes=shapes)
+    used = sorted({str(node.target) for node in program.graph.nodes if str(node.target).startswith("aten.")})
+    cuts = random.Random(first).sample(used, 3)
+    results = cupola.compile(program, inputs=[ours], check=False, min_block_size=1, torch_executed_ops=cuts)(ours)
+    for steps, *pair, given, written in zip(model.programs, results, model(eager), ours, eager, strict=True):
+        torch.testing.assert_close([pair[0], given], [pair[1], written], rtol=0, atol=0, msg=f"{steps} cut at {cuts}")
