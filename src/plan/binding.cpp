@@ -63,7 +63,8 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
     const size_t first = launches_.size();
     do {
       if (trips > 0) add_launch(id);
-    } while (++id < steps.size() && loop >= 0 && schedule.steps[id].loop == loop);
+      ++id;
+    } while (id < steps.size() && loop >= 0 && schedule.steps[id].loop == loop);
     if (launches_.size() == first) continue;
     repeat_from(static_cast<int>(first), trips);
     ++now;

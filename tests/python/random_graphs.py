@@ -97,6 +97,11 @@ STEPPED = [
     *("{a}.sort(dim={d}, stable=True, descending=bool({bit}))[{bit}]", "{a}.sign().prod({d})", "{a}.cummax({d})[0]"),
     "F.max_pool1d({a}, {small}, {step})",
 ]
+# Their sizes depend on the data, so each is used up at once.
+COUNTED = [
+    *("{a}.masked_select({m}).sum()", "{a}[{a} > 0].cumsum(0).sum()", "({a} > {b}).nonzero().sum(0)"),
+    "{a}.index_put(({s} > 0,), {s}[{s} > 0])",
+]
 ROUNDED = [
     *("{a}.tanh()", "{a}.sigmoid()", "F.gelu({a})", "F.silu({a})", "{a} / 3", "{a} / ({b}.abs().float() + 1)"),
     *("{a}.mean({d})", "{a}.softmax({d})", "{a}.log_softmax({d})", "{a}.var({d}, correction=0, keepdim=True)"),
@@ -110,7 +115,7 @@ WRITES = [
     *("{a}[{before}{range}].copy_({s}[{before}{range}])", "{a}.select({d}, {position}).zero_()"),
 ]
 KINDS = [(VIEWS, 1, 7), (MOVES, 1, 3), (POINTWISE, 1, 5), (PRODUCTS, GROWS, 2), (SUMS, GROWS, 3)]
-KINDS += [(MATRICES, GROWS, 5), (STEPPED, None, 3), (ROUNDED, None, 2), (WRITES, 1, 5)]
+KINDS += [(MATRICES, GROWS, 5), (STEPPED, None, 3), (COUNTED, None, 0.5), (ROUNDED, None, 2), (WRITES, 1, 5)]
 
 
 @dataclasses.dataclass
@@ -273,6 +278,8 @@ class _Draft:
         name = f"v{len(graph.statements)}"
         graph.statements.append(f"{name} = {rng.choice(templates).format_map(self)}")
         if templates is WRITES and not self.may_write():
+            return False
+        if "> 0]" in graph.statements[-1] and not self.shape:  # torch.export cannot index by a mask with no axes
             return False
         self.evaluate()
         result = graph.values[name]
