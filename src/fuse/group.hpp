@@ -120,10 +120,11 @@ struct Slot {
 };
 
 // A MatMul or Conv group may also measure a dense [rows, columns] result that its program stores, for a norm that
-// follows. `slot` gets F32 [rows, columns / kRun, 2]: the mean and standard deviation of each run of columns.
+// follows. `slot` gets F32 [rows, columns / run, 2]: the mean and standard deviation of each run of columns.
 struct Statistics {
-  static constexpr int kRun = 32;
+  static constexpr int kShortestRun = 32;
   int source, slot;
+  int64_t run;
 };
 
 // It names no buffer and no module, so the groups of repeated layers are equal, and share kernels and tuning.

@@ -1,6 +1,7 @@
 // Norms that are spread over the products on either side of them.
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "fuse/program.hpp"
 #include "fuse/stages.hpp"
@@ -10,6 +11,8 @@ namespace {
 
 // With fewer rows than this, matrix-vector kernels win, and they would need another kernel for statistics.
 constexpr int64_t kFewRows = 16;
+// Longer runs are less for the reader to load, but need wider tiles of the writer, which only many rows can fill.
+constexpr int64_t kManyRows = 2048, kLongRun = 128;
 
 // Averages over the one inner axis of a program.
 class RowMeans {
@@ -35,7 +38,8 @@ bool can_measure(const Draft& step, const Operand& rows, const std::vector<Buffe
   const Buffer& weight = buffers[operands_of(step.core)[1]->slot];
   const Shape& loops = step.program.loops;
   if (weight.kind != Buffer::Kind::Constant || !is_half(weight.dtype) || loops[0].range().max <= kFewRows) return false;
-  if (loops != Shape{rows.shape[1], rows.shape[2]} || !exact_div(loops[1], Statistics::kRun) || !rows.is_dense())
+  if (loops != Shape{rows.shape[1], rows.shape[2]} || !exact_div(loops[1], Statistics::kShortestRun) ||
+      !rows.is_dense())
     return false;
   return std::any_of(step.program.code.begin(), step.program.code.end(), [&](const Instruction& store) {
     return store.writes() && store.slot == rows.slot && store.index == dot(axes_of(loops), dense_strides(loops));
@@ -53,7 +57,8 @@ Program norm_program(const NormMatMulCore& core, DType dtype, int rows_slot) {
   ProgramWriter& writer = means.writer;
   const int value = writer.load(x.slot, dtype, x.offset + dot(axes, std::span(x.strides).subspan(1)));
   const auto of_run = [&](int which) {
-    return writer.load(core.statistics->slot, DType::F32, floor_div(position, Statistics::kRun) * 2 + which);
+    return writer.load(core.statistics->slot, DType::F32,
+                       floor_div(position, floor_div(x.shape[2], core.statistics->shape[1])) * 2 + which);
   };
   const int sample = core.statistics ? of_run(0) : value;
   const int mean = core.norm.centred ? means.of(sample) : writer.constant(DType::F32, 0.0);
@@ -84,21 +89,21 @@ std::pair<Group, Group> split_norm(const Group& group) {
 }
 
 std::pair<Group, Group> split_statistics(const Group& group) {
-  const auto [source, slot] = group.statistics.value();
+  const auto [source, slot, run] = group.statistics.value();
   Group first{group.core, group.program, group.slots};
   first.slots[slot].written = false;
-  const Expr runs = floor_div(element_count(group.program.loops), Statistics::kRun);
-  Group second{{}, {{runs, Statistics::kRun}, 1, {}}, group.slots};
+  const Expr runs = floor_div(element_count(group.program.loops), run);
+  Group second{{}, {{runs, run}, 1, {}}, group.slots};
   second.slots[source].written = false;
   const std::vector<Expr> axes = axes_of(second.program.loops);
   RowMeans means(second.program);
-  const int value = means.writer.load(source, group.slots[source].dtype, axes[0] * Statistics::kRun + axes[1]);
+  const int value = means.writer.load(source, group.slots[source].dtype, axes[0] * run + axes[1]);
   const int mean = means.of(value), variance = means.of(means.square(means.writer.apply(Op::Sub, value, mean)));
   means.store_pair(slot, axes[0], mean, means.writer.apply(Op::Sqrt, variance));
   return {std::move(first), std::move(second)};
 }
 
-void share_statistics(Drafts& drafts) {
+void share_statistics(Drafts& drafts, Sizes hints) {
   std::map<int, Draft*> last_writer;
   for (Draft& step : drafts.steps) {
     auto* core = std::get_if<NormMatMulCore>(&step.core);
@@ -107,9 +112,11 @@ void share_statistics(Drafts& drafts) {
     if (producer == nullptr || core->product.a.offset != 0 || !can_measure(*producer, core->product.a, drafts.buffers))
       continue;
     const Operand& rows = core->product.a;
-    const Shape shape = {rows.shape[1], floor_div(rows.shape[2], Statistics::kRun), 2};
+    const int64_t run = std::gcd(rows.shape[2].constant(),
+                                 evaluate(rows.shape[1], hints) >= kManyRows ? kLongRun : Statistics::kShortestRun);
+    const Shape shape = {rows.shape[1], floor_div(rows.shape[2], run), 2};
     if (!producer->statistics) {
-      producer->statistics = {rows.slot, static_cast<int>(drafts.buffers.size())};
+      producer->statistics = {rows.slot, static_cast<int>(drafts.buffers.size()), run};
       drafts.buffers.push_back({Buffer::Kind::Temporary, DType::F32, element_count(shape)});
     }
     if (producer->statistics->source == rows.slot) core->statistics = Operand::whole(producer->statistics->slot, shape);

@@ -126,7 +126,7 @@ std::vector<int> buffers_written(const Draft& step) {
 Schedule fuse(const Graph& graph, const FuseOptions& options) {
   Drafts drafts = draft_steps(graph, choose_storage(graph), options);
   merge_steps(drafts);
-  share_statistics(drafts);
+  share_statistics(drafts, graph.size_hints());
   // Backwards, so that a step whose results nothing reads takes its own producers with it.
   std::vector<int> later_readers(drafts.buffers.size());
   for (const Buffer& buffer : drafts.buffers) {

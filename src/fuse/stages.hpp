@@ -37,7 +37,7 @@ Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, cons
 void merge_steps(Drafts& drafts);
 
 // Has the product that writes a norm's input measure it too, where it can.
-void share_statistics(Drafts& drafts);
+void share_statistics(Drafts& drafts, Sizes hints);
 
 std::vector<int> buffers_read(const Draft& step);
 std::vector<int> buffers_written(const Draft& step);

@@ -127,8 +127,8 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
             cluster.split};
         const int64_t row_tiles = up(size.rows, team.rows), column_tiles = up(size.columns, columns);
         if (config.accumulators() > (team.warpgroups == 3 ? 96 : 128) || cluster.split > size.steps) continue;
-        if ((size.gathers_moments && cluster.split > 1) || (size.writes_statistics && columns % Statistics::kRun != 0))
-          continue;
+        if (cluster.split > 1 && (size.gathers_moments || size.statistics_run > Statistics::kShortestRun)) continue;
+        if (size.statistics_run > 0 && columns % size.statistics_run != 0) continue;
         if (column_tiles % cluster.column_blocks != 0 || (row_tiles % cluster.row_blocks != 0 && row_tiles < 16))
           continue;
         if (column_tiles * columns > up(size.columns, 16) * 20 ||

@@ -14,7 +14,7 @@ struct GemmSize {
   int64_t rows, columns, steps;
   int64_t epilogue_bytes;  // read and written for each element
   bool gathers_moments;    // so each block needs whole rows
-  bool writes_statistics;  // so tiles hold whole runs
+  int64_t statistics_run;  // 0 unless it writes statistics; a thread's quad must then hold each run whole
 };
 
 struct GemmConfig {

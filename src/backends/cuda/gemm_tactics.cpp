@@ -19,6 +19,7 @@ struct Product : Weights {
   std::optional<ConvAttr> conv;
   std::optional<NormAttr> norm;
   int moments_slot = -1, statistics_slot = -1;
+  int64_t input_runs = 1;
 };
 
 // The limits are those of a four-axis im2col tensor map.
@@ -56,6 +57,7 @@ std::optional<Product> product_of(const Group& group) {
     product.with_column_sums = norm->norm.centred;
     product.moments_slot = norm->moments ? norm->moments->slot : -1;
     product.statistics_slot = norm->statistics ? norm->statistics->slot : -1;
+    if (norm->statistics) product.input_runs = norm->statistics->shape[1].constant();
   }
   return product;
 }
@@ -99,7 +101,8 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   pairs("moments_of", "kWritesMoments", product.moments_slot);
   pairs("input_statistics", "kReadsStatistics", product.statistics_slot);
   pairs("result_statistics", "kWritesStatistics", group.statistics ? group.statistics->slot : -1);
-  source.constant("kRun", Statistics::kRun);
+  source.constant("kInputRuns", product.input_runs);
+  source.constant("kResultRun", group.statistics ? group.statistics->run : Statistics::kShortestRun);
   source.text += fmt::format(R"(using Element = {};
 INLINE float epsilon() {{ return {}; }}
 INLINE const float* column_sums(const Operands& p) {{ return reinterpret_cast<const float*>(weights(p) + {}); }}
@@ -166,7 +169,7 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
                       product->steps(),
                       epilogue_bytes(group),
                       product->norm && product->statistics_slot < 0,
-                      group.statistics.has_value()};
+                      group.statistics ? group.statistics->run : 0};
   constexpr size_t kAlwaysTimed = 8, kWithLongShots = 24;
   size_t rank = 0;
   for (const GemmConfig& config : promising_configs(problem.gpu, size, kWithLongShots)) {

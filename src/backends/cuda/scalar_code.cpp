@@ -61,8 +61,9 @@ ScalarCode::ScalarCode(const Group& group, int vector_axis, int width)
       placements_(place(group.program)),
       vector_axis_(vector_axis),
       width_(width),
-      stores_only_halves_(std::all_of(group.slots.begin(), group.slots.end(),
-                                      [](const Slot& slot) { return !slot.written || is_half(slot.dtype); })) {}
+      stores_only_halves_(std::all_of(code_.begin(), code_.end(), [&](const Instruction& instruction) {
+        return !instruction.writes() || is_half(group.slots[instruction.slot].dtype);
+      })) {}
 
 std::string ScalarCode::axis_name(int axis, int copy) const {
   return axis < group_.program.outer ? fmt::format("i{}", axis) : fmt::format("i{}_{}", axis, copy);

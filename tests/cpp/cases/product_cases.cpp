@@ -135,6 +135,7 @@ void add_matmul_cases(Cases& cases) {
   };
   add_measured("matmul_statistics_197x768", F16, 197, 2048, 768, true);
   add_measured("matmul_statistics_30000x96", F16, 30000, 64, 96, true);
+  add_measured("matmul_statistics_2100x384", F16, 2100, 128, 384, true);
   add_measured("matmul_rms_statistics_77x576", BF16, 77, 200, 576, false);
 
   add("matvec_1x1000x2048", {F16, F32}, 1, 1000, 2048, kBias);

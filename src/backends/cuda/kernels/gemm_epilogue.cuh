@@ -84,9 +84,9 @@ struct TileEpilogue {
       kGroups * kColumnRegisters > 24 || kGroups* kColumnRegisters > kSpareRegisters / 3;
   static constexpr int kHeldColumns = kPassesColumns ? 1 : kGroups;
   static constexpr int kLeft = kSpareRegisters - (kHeldColumns + kPassesColumns) * kColumnRegisters -
-                               kChunkRows * (sizeof(Epilogue::Row) / 4 + 2 * kNormalises);
+                               kChunkRows * (int(sizeof(Epilogue::Row)) / 4 + 2 * kNormalises + kWritesStatistics);
   static constexpr int kRunRegisters = kReadsStatistics ? kChunkRows * sizeof(RowRuns) / 4 : 0;
-  static constexpr bool kHoldsRuns = kRunRegisters + kChunks * kElementRegisters <= kLeft;
+  static constexpr bool kHoldsRuns = kRunRegisters <= 12 || kRunRegisters + kChunks * kElementRegisters <= kLeft;
   // Chunks that do not fit are loaded together, once the first few have freed their registers.
   static constexpr int kFitting = kElementRegisters == 0 ? kChunks : kLeft / kElementRegisters;
   static constexpr int kEarly = kFitting < 1 ? 1 : kFitting < kChunks ? kFitting : kChunks;
@@ -103,25 +103,26 @@ struct TileEpilogue {
   RowRuns runs[kChunkRows];
   RowMoments gathered[kChunkRows];
   float2 moments[kChunkRows];
+  RunQuarter quarters[kChunkRows];
 
   INLINE int wanted_row(int chunk) const { return first_row + chunk % kChunkRows / 2 * 64 + chunk % 2 * 8; }
   INLINE bool has_row(int chunk) const { return kWholeRows || wanted_row(chunk) < rows(p); }
   INLINE int row(int chunk) const { return kWholeRows ? wanted_row(chunk) : min(wanted_row(chunk), rows(p) - 1); }
-  // Runs of kWidth columns are counted across the tile.
-  static INLINE int run_of(int chunk) { return chunk / kChunkRows * 4 + threadIdx.x % 4; }
-  INLINE bool has_column(int run) const { return kWholeColumns || first_column + run * kWidth < kColumns; }
-  INLINE int column(int run) const { return has_column(run) ? first_column + run * kWidth : 0; }
+  // Pieces of kWidth columns are counted across the tile.
+  static INLINE int piece_of(int chunk) { return chunk / kChunkRows * 4 + threadIdx.x % 4; }
+  INLINE bool has_column(int piece) const { return kWholeColumns || first_column + piece * kWidth < kColumns; }
+  INLINE int column(int piece) const { return has_column(piece) ? first_column + piece * kWidth : 0; }
 
   template <class Data>
-  INLINE void load_columns(Data& data, int run) const {
-    data.loaded = Epilogue::load_column(p, column(run));
-    if constexpr (kCentred) data.sums = load_pack<kWidth>(column_sums(p) + column(run));
+  INLINE void load_columns(Data& data, int piece) const {
+    data.loaded = Epilogue::load_column(p, column(piece));
+    if constexpr (kCentred) data.sums = load_pack<kWidth>(column_sums(p) + column(piece));
   }
 
   INLINE void read_elements(int first, int end) {
 #pragma unroll
     for (int chunk = first; chunk < end; ++chunk) {
-      if (exchange.owns(chunk)) elements[chunk] = Epilogue::load_element(p, row(chunk), column(run_of(chunk)));
+      if (exchange.owns(chunk)) elements[chunk] = Epilogue::load_element(p, row(chunk), column(piece_of(chunk)));
     }
   }
 
@@ -136,20 +137,20 @@ struct TileEpilogue {
   INLINE void read_early() {
 #pragma unroll
     for (int i = 0; i < kChunkRows; ++i) {
-      if constexpr (kReadsStatistics) runs[i].read(input_statistics(p) + i64(row(i)) * (kChannels / kRun));
+      if constexpr (kReadsStatistics) runs[i].read(input_statistics(p) + i64(row(i)) * kInputRuns);
       of_rows[i] = Epilogue::load_row(p, row(i));
     }
 #pragma unroll
     for (int group = 0; group < kHeldColumns; ++group) {
       load_columns(columns[group],
-                   kPassesColumns ? min(threadIdx.x % 32, 4 * kGroups - 1) : run_of(group * kChunkRows));
+                   kPassesColumns ? min(threadIdx.x % 32, 4 * kGroups - 1) : piece_of(group * kChunkRows));
     }
     read_elements(0, kEarly);
     if constexpr (kReadsStatistics && !kHoldsRuns) find_moments();
   }
 
   template <class Data>
-  INLINE void finish_chunk(const Sums& sums, int chunk, const Data& data) const {
+  INLINE void finish_chunk(const Sums& sums, int chunk, const Data& data) {
     float values[kWidth];
     read_chunk(sums, chunk, values);
     exchange.add_parts(chunk, values);
@@ -159,13 +160,17 @@ struct TileEpilogue {
       if constexpr (kCentred) values[i] -= of_row.x * data.sums[i];
       values[i] *= of_row.y;
     }
-    const int run = run_of(chunk);
-    const bool inside = has_row(chunk) && has_column(run);
+    const int piece = piece_of(chunk);
+    const bool inside = has_row(chunk) && has_column(piece);
     const Epilogue::Loaded loaded{data.loaded, of_rows[chunk % kChunkRows], elements[chunk]};
-    const Vector<float, kWidth> stored = Epilogue::finish(p, row(chunk), column(run), loaded, values, inside);
+    const Vector<float, kWidth> stored = Epilogue::finish(p, row(chunk), column(piece), loaded, values, inside);
     if constexpr (kWritesStatistics) {
-      const float2 measured = measure_run(stored);
-      float2* to = result_statistics(p) + (Offset(row(chunk)) * kColumns + column(run)) / kRun;
+      constexpr int kGroupsInRun = RunQuarter::kLength / kWidth;
+      const int group = chunk / kChunkRows % kGroupsInRun;
+      quarters[chunk % kChunkRows].add(stored, group == 0);
+      if (group < kGroupsInRun - 1) return;
+      const float2 measured = quarters[chunk % kChunkRows].finish();
+      float2* to = result_statistics(p) + (Offset(row(chunk)) * kColumns + column(piece)) / kResultRun;
       store_pack_if(inside && threadIdx.x % 4 == 0, &to->x, {measured.x, measured.y});
     }
   }
@@ -178,14 +183,14 @@ struct TileEpilogue {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk % kChunkRows == 0) {
         current = columns[chunk / kChunkRows % kHeldColumns];
-        if constexpr (kPassesColumns) current = from_lane(current, run_of(chunk));
+        if constexpr (kPassesColumns) current = from_lane(current, piece_of(chunk));
       }
       if (exchange.owns(chunk)) finish_chunk(sums, chunk, current);
       if (chunk == kLateAfter) read_elements(kEarly, kChunks);
     }
 #pragma unroll
     for (int i = 0; kWritesMoments && i < kChunkRows; ++i) {
-      if (exchange.rank % kSplit == 0 && first_column + run_of(0) == 0 && has_row(i))
+      if (exchange.rank % kSplit == 0 && first_column + piece_of(0) == 0 && has_row(i))
         moments_of(p)[row(i)] = moments[i];
     }
   }

@@ -8,23 +8,33 @@ INLINE float quad_sum(float part) {
   return across_threads<4, 1, 32>(part, [](float a, float b) { return a + b; });
 }
 
-// The mean and standard deviation of a run of columns, of which each thread of the quad holds a quarter.
-template <int Width>
-INLINE float2 measure_run(const Vector<float, Width>& values) {
-  float sum = 0, squares = 0;
+// One thread's quarter of a run of columns. Sums are taken about its first value.
+struct RunQuarter {
+  static constexpr int kLength = kResultRun / 4;
+  float origin, sum, squares;
+
+  template <int Width>
+  INLINE void add(const Vector<float, Width>& values, bool first) {
+    if (first) origin = values[0], sum = squares = 0;
 #pragma unroll
-  for (int i = 0; i < Width; ++i) sum += values[i];
-  const float mean = quad_sum(sum) * (1.0f / kRun);
-#pragma unroll
-  for (int i = 0; i < Width; ++i) squares += (values[i] - mean) * (values[i] - mean);
-  float deviation = quad_sum(squares) * (1.0f / kRun);
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(deviation));
-  return {mean, deviation};
-}
+    for (int i = 0; i < Width; ++i) {
+      sum += values[i] - origin;
+      squares += (values[i] - origin) * (values[i] - origin);
+    }
+  }
+
+  // The mean and standard deviation of the whole run.
+  INLINE float2 finish() const {
+    const float shift = sum * (1.0f / kLength), mean = quad_sum(origin + shift) * 0.25f, apart = origin - mean + shift;
+    float deviation = op_max(quad_sum(squares - sum * shift + kLength * apart * apart) * (1.0f / kResultRun), 0.0f);
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(deviation));
+    return {mean, deviation};
+  }
+};
 
 // One thread's share of the statistics of a row's runs, read two at a time where they pair up.
 struct RowRuns {
-  static constexpr int kRuns = kReadsStatistics ? kChannels / kRun : 1, kAtOnce = kRuns % 2 == 0 ? 2 : 1;
+  static constexpr int kRuns = kInputRuns, kAtOnce = kRuns % 2 == 0 ? 2 : 1;
   static constexpr int kLoads = (kRuns + 4 * kAtOnce - 1) / (4 * kAtOnce);
   float pairs[kLoads][2 * kAtOnce], first_mean;
 
@@ -81,7 +91,7 @@ struct RowMoments {
 
   // The mean, and the factor that gives unit variance.
   INLINE float2 finish() const {
-    constexpr float kWeight = (kReadsStatistics ? kRun : 1) / float(kChannels);
+    constexpr float kWeight = 1.0f / (kReadsStatistics ? kInputRuns : kChannels);
     const float shift = kCentred ? quad_sum(sum) * kWeight : 0, variance = quad_sum(squares) * kWeight - shift * shift;
     return {origin + shift, rsqrtf(op_max(variance, 0.0f) + epsilon())};
   }

@@ -11,17 +11,40 @@ constexpr int kWidth = Epilogue::kWidth, kGroups = kTileColumns / (4 * kWidth);
 constexpr int kQuads = (kKernelWidth + 3) / 4, kProducts = kKernelHeight * kQuads;
 constexpr int kSteps = (kProducts + 3) / 4, kStepBytes = kTileColumns * 128;
 
+// The first pixel of an output row's window, which may lie in the padding.
+struct Window {
+  int image, top, left;
+
+  INLINE Window(const Operands& p, u32 row) {
+    const u32 line = row / u32(output_width(p));
+    image = line / u32(output_height(p));
+    top = int(line % u32(output_height(p))) * kStrideY - kPadY;
+    left = int(row % u32(output_width(p))) * kStrideX - kPadX;
+  }
+  INLINE bool has(const Operands& p, int down, int across) const {
+    return u32(top + down) < u32(height(p)) && u32(left + across) < u32(width(p));
+  }
+};
+
+// A warp asks for the lines that its sixteen rows will read in a later tile. Memory is slow to answer while it is
+// busy with the results.
+INLINE void prefetch_windows(const Operands& p, u32 first_row) {
+  const int lane = threadIdx.x % 32, down = lane % 8 * kDilationY, across = kKernelWidth / 2 * kDilationX;
+  const Window window(p, min(first_row + lane / 8 * 5, rows(p) - 1));
+  if (lane % 8 < kKernelHeight && window.has(p, down, across)) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(pixel(p, window.image, window.top + down, window.left + across)));
+  }
+}
+
 // Taps past the kernel's width read nothing, so no pixel outside a window can reach its result.
 INLINE void load_window(const Operands& p, u32 row, int lower, u32 (&operand)[kProducts][4]) {
-  const u32 line = row / u32(output_width(p));
-  const int tap = threadIdx.x % 4, left = int(row % u32(output_width(p))) * kStrideX - kPadX + tap * kDilationX;
-  const int top = int(line % u32(output_height(p))) * kStrideY - kPadY;
-  const auto* corner = pixel(p, line / u32(output_height(p)), top, left);
+  const Window window(p, row);
+  const int tap = threadIdx.x % 4;
+  const auto* corner = pixel(p, window.image, window.top, window.left + tap * kDilationX);
 #pragma unroll
   for (int product = 0; product < kProducts; ++product) {
     const int down = product / kQuads * kDilationY, across = product % kQuads * 4 * kDilationX;
-    const bool inside = product % kQuads * 4 + tap < kKernelWidth && u32(top + down) < u32(height(p)) &&
-                        u32(left + across) < u32(width(p));
+    const bool inside = product % kQuads * 4 + tap < kKernelWidth && window.has(p, down, across + tap * kDilationX);
     uint2 channels = {0, 0};
     if (inside) channels = *reinterpret_cast<const uint2*>(corner + (pixel(p, 0, down, across) - pixel(p, 0, 0, 0)));
     operand[product][lower] = channels.x;
@@ -59,6 +82,8 @@ extern "C" __global__ void __launch_bounds__(128, kResidentBlocks) image_conv(co
     u32 operand[kProducts][4];
     load_window(p, row(0), 0, operand);
     load_window(p, row(1), 1, operand);
+    if (const u32 later = tile + 2 * gridDim.x; later < tiles)
+      prefetch_windows(p, in_order(p, later, tiles) * 64 + threadIdx.x / 32 * 16);
     float sums[kTileColumns / 2];
 #pragma unroll
     for (auto& part : operand) pin_registers(part);
