@@ -22,6 +22,11 @@ Item nonzero_by_axis(Call& c) {
 
 Value masked_select(Call& c) {
   const auto [x, mask] = broadcast(c.self(), c.tensor("mask"));
+  // An export asserts that the result is no longer than `self`, and may rely on that.
+  if (element_count(x.shape()) != element_count(c.self().shape())) {
+    fail(ErrorKind::Unsupported,
+         "torch.export gives it a wrong bound where the mask is the larger; expand its tensor first");
+  }
   return index_select(flattened(x), 0, true_positions(flattened(mask))[0]);
 }
 

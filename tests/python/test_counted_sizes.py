@@ -147,3 +147,8 @@ def test_the_kernels_of_loops_and_counts_compile_for_a_gpu():
 
     model, x = Model().eval().half(), torch.rand(5, 3, 16).half()
     assert Job.of(model, ((x,), {}), {}).native().compile_cuda_kernels("sm_90a") > 0
+
+
+def test_a_mask_larger_than_its_tensor_is_refused():
+    with pytest.raises(cupola.UnsupportedError, match=r"masked_select.*expand its tensor"):
+        whole(module_of(lambda x: x[0].masked_select(x > 0)), torch.ones(3, 4))
