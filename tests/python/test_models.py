@@ -21,12 +21,22 @@ def check_case(case, device, dtype):
     fast = cupola.compile(model, inputs=case.inputs(device, dtype), check=False, require_full_compilation=True)
     report = accuracy.assert_matches(fast, model, *case.inputs(device, dtype, seed=1))
     assert dtype == torch.bfloat16 or report.bound < zoo.LOOSEST_FLOAT16_BOUND
+    return fast
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @each(zoo.SMALL)
 def test_small_model(case, device, dtype):
     check_case(case, device, dtype)
+
+
+@pytest.mark.gpu
+@each(zoo.SMALL)
+def test_small_model_as_on_other_gpus(case, monkeypatch):
+    monkeypatch.setenv("CUPOLA_CUDA_TACTICS", "-hopper")
+    tactics = [group["tactic"] for group in check_case(case, "cuda", torch.float16).inspect()["groups"]]
+    assert any(tactic.startswith(("cublaslt", "cudnn")) for tactic in tactics)
+    assert not any("hopper" in tactic or "wgmma" in tactic for tactic in tactics)
 
 
 @pytest.mark.slow

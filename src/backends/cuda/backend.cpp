@@ -68,7 +68,8 @@ class CudaBackend final : public Backend {
                        left_out_tactics());
   }
 
-  Target target() const override { return target_for(device_.gpu.arch); }
+  // Without Hopper's kernels the passes must prepare for those of any other GPU too.
+  Target target() const override { return target_for(is_left_out("hopper") ? kOldestArch : device_.gpu.arch); }
   bool is_asynchronous() const override { return true; }
 
   std::vector<Tactic> tactics(const Group& group, Sizes hints) override {

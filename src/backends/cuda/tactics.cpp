@@ -35,15 +35,6 @@ constexpr Family kFamilies[] = {
     {"cudnn_attention", add_cudnn_attention_tactics},
 };
 
-bool is_left_out(std::string_view name) {
-  std::istringstream list(left_out_tactics());
-  for (std::string prefix; std::getline(list, prefix, ',');) {
-    prefix.erase(0, prefix.find_first_not_of(" -"));
-    if (!prefix.empty() && name.starts_with(prefix)) return true;
-  }
-  return false;
-}
-
 // `per_family` limits how many each family gives; 0 is all.
 std::vector<Tactic> collect(const Problem& problem, int per_family) {
   std::vector<Tactic> all;
@@ -73,6 +64,15 @@ Gpu made_up_gpu(int arch) {
 }  // namespace
 
 std::string left_out_tactics() { return environment_variable("CUPOLA_CUDA_TACTICS").value_or(""); }
+
+bool is_left_out(std::string_view name) {
+  std::istringstream list(left_out_tactics());
+  for (std::string prefix; std::getline(list, prefix, ',');) {
+    prefix.erase(0, prefix.find_first_not_of(" -"));
+    if (!prefix.empty() && name.starts_with(prefix)) return true;
+  }
+  return false;
+}
 
 std::vector<Tactic> all_tactics(const Problem& problem) { return collect(problem, 0); }
 

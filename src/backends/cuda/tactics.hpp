@@ -18,6 +18,7 @@ std::vector<Tactic> all_tactics(const Problem& problem);
 // CUPOLA_CUDA_TACTICS: prefixes of the names of families or tactics to leave out, as in "-hopper,-cudnn".
 // The reference tactic always stays.
 std::string left_out_tactics();
+bool is_left_out(std::string_view name);
 
 // Generated loop nests: any group without a core, and MatMul and Conv groups as the reference.
 void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics);
