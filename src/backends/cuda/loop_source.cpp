@@ -155,12 +155,15 @@ class LoopWriter {
     for (const int i : reductions) {
       const Op op = program_.code[i].op;
       if (lanes_are_inner) code_.line(fmt::format("r{0}_0 = op_{1}(r{0}_0, r{0}_1);", i, info(op).name));
+      std::string parts;
       for (int lane = 0; lane < lanes_of(i); ++lane) {
-        code_.line(fmt::format("r{0}_{1} = across_threads<{2}, {3}, {4}>(r{0}_{1}, {5});", i, lane, mapping_.sharers,
-                               mapping_.sharers_adjacent ? 1 : mapping_.threads / mapping_.sharers, mapping_.threads,
-                               combiner(op)));
-        code_.define(i, lane, fmt::format("r{}_{}", i, lane));
+        parts += fmt::format("r{}_{}, ", i, lane);
+        code_.define(i, lane, fmt::format("r{}[{}]", i, lane));
       }
+      code_.line(fmt::format("{} r{}[] = {{{}}};", type_name(program_.code[i].type), i, parts));
+      code_.line(fmt::format("across_threads<{}, {}, {}>(r{}, {});", mapping_.sharers,
+                             mapping_.sharers_adjacent ? 1 : mapping_.threads / mapping_.sharers, mapping_.threads, i,
+                             combiner(op)));
     }
   }
 

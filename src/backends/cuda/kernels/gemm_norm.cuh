@@ -5,7 +5,7 @@
 #include "reduce.cuh"
 
 INLINE float quad_sum(float part) {
-  return across_threads<4, 1, 32>(part, [](float a, float b) { return a + b; });
+  return across_lanes<4, 1>(part, [](float a, float b) { return a + b; });
 }
 
 // One thread's quarter of a run of columns. Sums are taken about its first value.
