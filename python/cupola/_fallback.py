@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from cupola import _capture, _module, _native
+from cupola import _capture, _eager, _module, _native, _settings
 from cupola._errors import UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -55,6 +55,8 @@ class Stitched:
         self.device, self.backend, self.check_shapes = self._check.device, self._check.backend, self._check.check_shapes
         stitcher = _Stitcher(job.program, report, engines, job.examples.device)
         self._forward = stitcher.module.forward
+        if self.device.type == "cuda" and _settings.get(job.settings, "disable_tf32"):
+            self._forward = _eager.without_tf32()(self._forward)
 
         self.inputs = [port | {"written": port["name"] in report["written"]} for port in self._check.inputs]
         self.written_inputs = [index for index, port in enumerate(self.inputs) if port["written"]]
@@ -150,6 +152,16 @@ def _dense_order(traced: torch.Tensor) -> list[int] | None:
     return [] if example.is_contiguous() else order if example.permute(order).is_contiguous() else None
 
 
+def _method_for(node: fx.Node) -> str | None:
+    """x.mul(2) costs half of what torch.ops.aten.mul.Tensor(x, 2) does. For simple pointwise calls they are one."""
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten" or node.kwargs or len(node.args) > 2:
+        return None
+    if torch.Tag.pointwise not in target.tags or not hasattr(torch._C.TensorBase, target._opname):
+        return None
+    return target._opname if isinstance(getattr(node.args[0], "meta", {}).get("val"), torch.Tensor) else None
+
+
 class _Stitcher:
     """Writes a graph that takes a list of weights and a list of inputs, and gives a list of results."""
 
@@ -207,6 +219,8 @@ class _Stitcher:
     def _copy(self, node: fx.Node) -> None:
         copied = self._values[node.name] = self._graph.node_copy(node, self._operand)
         copied.meta = {}
+        if (method := _method_for(node)) is not None:
+            copied.op, copied.target = "call_method", method
         copied.args, copied.kwargs = fx.node.map_aggregate(
             (copied.args, copied.kwargs), lambda a: self.place(a) if isinstance(a, torch.device) else a
         )
@@ -244,7 +258,7 @@ class _Stitcher:
     def _finish(self, program: ExportedProgram) -> None:
         by_target = {spec.target or name: name for name, spec in self._specs.items()}
         results, writes = [], []
-        for spec, node in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+        for spec, node in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):
             if spec.kind != OutputKind.USER_OUTPUT:
                 # All are read before any is written, since one's new value may be another's old one.
                 writes.append((by_target[spec.target], self._graph.call_method("clone", (self._operand(node),))))

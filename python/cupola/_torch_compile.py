@@ -103,10 +103,10 @@ class Fragment:
         if variant.steps is None or _writes_shared_memory(variant.steps, tensors):
             return self._graph(*args)
         results = variant.build_result(variant.steps.run_unchecked(tensors))
-        source = self._differentiable and next((x for x in args if getattr(x, "requires_grad", False)), None)
-        if not isinstance(source, torch.Tensor):
-            return results
         marks = self._differentiable
+        source = next((x for x in args if getattr(x, "requires_grad", False)), None) if marks else None
+        if source is None:
+            return results
         return tuple(_NoBackward.apply(x, source) if i in marks else x for i, x in enumerate(results))
 
     def _variants_for(self, frozen: list[torch.Tensor]) -> list[_Variant]:
@@ -149,13 +149,13 @@ class Fragment:
 
     def _compile(self, args: Sequence[Any], tensors: list[torch.Tensor], constants: list[Any]) -> _Variant:
         def arguments(given: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[Any]:
-            values = dict(zip(self._tensors, given, strict=False)) | dict(zip(self._frozen, frozen, strict=True))
+            values: dict[int, Any] = dict(zip(self._frozen + self._tensors, [*frozen, *given], strict=False))
             values |= {index: given[position].shape[axis] for index, (position, axis) in self._sizes.items()}
             carriers = zip(self._ints, given[len(self._tensors) :], strict=True)
             values |= {index: carrier.shape[0] for index, carrier in carriers if plain[index] >= 0}
             return [values.get(index, value) for index, value in enumerate(plain)]
 
-        plain = [None if isinstance(value, torch.Tensor) else value for value in args]
+        plain: list[Any] = [None if isinstance(value, torch.Tensor) else value for value in args]
         model = _Traceable(self._graph, arguments, [args[index] for index in self._frozen])
         if not self._is_static:
             axes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._dynamic + [[0]] * len(self._ints)]

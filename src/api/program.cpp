@@ -193,9 +193,8 @@ int parse_architecture(std::string_view name) {
   std::string_view digits = name.starts_with("sm_") ? name.substr(3) : name;
   if (digits.ends_with('a')) digits.remove_suffix(1);
   int number = 0;
-  const char* end = digits.data() + digits.size();
-  const auto parsed = std::from_chars(digits.data(), end, number);
-  if (parsed.ec != std::errc() || parsed.ptr != end) {
+  const auto parsed = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (parsed.ec != std::errc() || parsed.ptr != digits.data() + digits.size()) {
     fail(ErrorKind::InvalidArgument, "unknown architecture '{}': expected a name such as sm_87 or sm_90a", name);
   }
   return number;
@@ -295,7 +294,10 @@ cupola_status cupola_partition_compile(const cupola_partition* partition, size_t
     const Request request(steps[step].program, options);
     // One step need not use every type that the model does, so the types are checked over all of them.
     Settings settings = request.settings();
-    if (step == 0) check_precisions_of(steps, settings);
+    if (steps[step].kind == PartitionStep::Kind::Check) {
+      check_precisions_of(steps, settings);
+      settings.set("optimization_level", "0");  // it has nothing to time
+    }
     settings.set("enabled_precisions", "null");
     *engine = new cupola_engine(request.blueprint(settings), settings, request.progress());
   });

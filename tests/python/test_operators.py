@@ -90,3 +90,13 @@ def test_windows_with_dynamic_image_sizes(device):
     fast = cupola.compile(program, inputs=[example], check=False, require_full_compilation=True)
     for size in ((17, 20), (11, 26), (29, 14)):
         assert_all_match(fast, cases, {"x": torch.randn(2, 4, *size, device=device), "kernel": kernel})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_half_of_the_operators_in_pytorch(device, family):
+    tensors = make_inputs(torch.float32, device)
+    program = cupola.dynamo.trace(Cases(FAMILIES[family]).eval(), inputs=[tensors])
+    used = sorted({str(node.target) for node in program.graph.nodes if str(node.target).startswith("aten.")})
+    fast = cupola.compile(program, inputs=[tensors], check=False, min_block_size=1, torch_executed_ops=used[::2])
+    assert fast.inspect()["left"]
+    assert_all_match(fast, FAMILIES[family], tensors)

@@ -114,7 +114,7 @@ def test_backward_is_refused():
 
 
 @pytest.mark.slow
-def test_a_detector_matches_eager(device, built):
+def test_a_detector_matches_eager(device, built, monkeypatch):
     from torchvision.models import detection
 
     backbone = nn.Sequential(
@@ -131,11 +131,12 @@ def test_a_detector_matches_eager(device, built):
         box_predictor=detection.faster_rcnn.FastRCNNPredictor(32, 4),
     )
     model = randomise(model, [torch.rand(2, 3, 64, 80)]).to(device)
-    fast = torch.compile(model, backend=cupola.dynamo.backend, options={"disable_tf32": True})
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for _ in range(2):
-            images = [torch.rand(3, 64, 80, device=device)]
-            expected = model(images)
-            assert len(expected[0]["boxes"]) > 5
-            torch.testing.assert_close(fast(images), expected, atol=1e-3, rtol=1e-4)
+    # Which boxes survive turns on small differences.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    fast = torch.compile(model, backend=cupola.dynamo.backend)
+    for _ in range(2):
+        images = [torch.rand(3, 64, 80, device=device)]
+        expected = model(images)
+        assert len(expected[0]["boxes"]) > 5
+        torch.testing.assert_close(fast(images), expected, atol=1e-3, rtol=1e-4)
     assert any(steps.has_engines for steps in built)
