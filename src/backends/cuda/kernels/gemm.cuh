@@ -165,13 +165,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (threadIdx.x < kStages) {
     barrier_init(shared.full(threadIdx.x), 1);
     barrier_init(shared.empty(threadIdx.x), 4 * kReaders * kSharingBlocks);
-    if (kSplit > 1 && threadIdx.x == 0) {
-      barrier_init(shared.received(), 1);
-      barrier_expect(shared.received(), Exchange::bytes_for(work.rank));
-    }
+    if (kSplit > 1 && threadIdx.x == 0) barrier_init(shared.received(), 1);
     fence_barrier_init();
   }
   __syncthreads();
+  if (kSplit > 1 && threadIdx.x == 0) barrier_expect(shared.received(), Exchange::bytes_for(work.rank));
   if constexpr (kCluster > 1) cluster_sync();
 
   if (warp >= 4 * kWarpgroups) {
