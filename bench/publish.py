@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import report
@@ -19,14 +20,14 @@ _PEERS = ("eager", "eager-graph", "inductor")
 
 def floor_ms(case: Case) -> float:
     """The time to do the model's products, or to read its weights once, whichever is longer."""
-    with torch.device("meta"):
-        model = case.make().eval()
-        example = torch.zeros(case.shape, dtype=torch.int64 if case.vocabulary else torch.float32)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+    model = case.make().eval()
+    example = torch.ones((1, *case.shape[1:]), dtype=torch.int64 if case.vocabulary else torch.float32)
+    # The counter does not know the CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(example)
     layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
     weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False))
-    operations: int = counter.get_total_flops()
+    operations: int = counter.get_total_flops() * case.shape[0]
     width = case.dtype.itemsize
     return 1e3 * max(operations * width / 2 / _OPERATIONS_PER_SECOND, weights * width / _BYTES_PER_SECOND)
 
