@@ -5,6 +5,7 @@
 // gemm_weights.hpp describes the weights.
 #pragma once
 
+#include "conv_window.cuh"
 #include "gemm_epilogue.cuh"
 
 INLINE void load_weights(const Operands& p, const Work& work, SharedMemory shared, int stage, int column, int step) {
@@ -16,13 +17,6 @@ INLINE void load_weights(const Operands& p, const Work& work, SharedMemory share
   barrier_expect(shared.full(stage), kStageBytes);
   load_bytes<(kRowBlocks > 1)>(shared.weights(stage) + share, tile + share, kShare, shared.full(stage),
                                kFirstColumnOfBlocks << work.column_block());
-}
-
-// Where the window of a convolution's output row starts.
-INLINE int4 window_of(const Operands& p, u32 row) {
-  const u32 line = row / u32(output_width(p));
-  return {0, int(row % u32(output_width(p))) * kStrideX - kPadX, int(line % u32(output_height(p))) * kStrideY - kPadY,
-          int(line / u32(output_height(p)))};
 }
 
 INLINE void prefetch_upcoming(const Arguments& arguments, const Work& work) {
@@ -47,8 +41,9 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
   for (int n = 0; n < work.tiles; ++n) {
     const int2 corner = work.corner(n);
     const int row = corner.x + work.column_block() * kShareRows;
-    int4 window = window_of(p, row);
-    if (n == 0) wait_for_previous_after(u64(&arguments.input) | u32(kIsConv ? window.y | window.z | window.w : row));
+    const Window window(p, row);
+    if (n == 0)
+      wait_for_previous_after(u64(&arguments.input) | u32(kIsConv ? window.image | window.top | window.left : row));
     constexpr int kUnroll = kPersistent ? 1 : kStages;
 #pragma unroll kUnroll
     for (int i = 0; i < work.steps; ++i) {
@@ -57,9 +52,9 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
       if (n > 0 || i >= early) load_weights(p, work, shared, stage, corner.y, step);
       if constexpr (kIsConv) {
         const u32 tap = step / kStepsPerTap;
-        window.x = step % kStepsPerTap * kStepElements;
-        load_tap<kMulticast>(to, arguments.input, window, tap % kKernelWidth * kDilationX,
-                             tap / kKernelWidth * kDilationY, shared.full(stage), blocks);
+        const int4 at = {int(step % kStepsPerTap * kStepElements), window.left, window.top, window.image};
+        load_tap<kMulticast>(to, arguments.input, at, tap % kKernelWidth * kDilationX, tap / kKernelWidth * kDilationY,
+                             shared.full(stage), blocks);
       } else {
         load_box<kMulticast>(to, arguments.input, int2{int(step * kStepElements), row}, shared.full(stage), blocks);
       }

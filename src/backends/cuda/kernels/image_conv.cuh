@@ -5,33 +5,23 @@
 // Included after Operands, Epilogue, mma(), and the constants and size functions that image_conv.cpp writes.
 #pragma once
 
+#include "conv_window.cuh"
 #include "hopper.cuh"
 
 constexpr int kWidth = Epilogue::kWidth, kGroups = kTileColumns / (4 * kWidth);
 constexpr int kQuads = (kKernelWidth + 3) / 4, kProducts = kKernelHeight * kQuads;
 constexpr int kSteps = (kProducts + 3) / 4, kStepBytes = kTileColumns * 128;
 
-// The first pixel of an output row's window, which may lie in the padding.
-struct Window {
-  int image, top, left;
-
-  INLINE Window(const Operands& p, u32 row) {
-    const u32 line = row / u32(output_width(p));
-    image = line / u32(output_height(p));
-    top = int(line % u32(output_height(p))) * kStrideY - kPadY;
-    left = int(row % u32(output_width(p))) * kStrideX - kPadX;
-  }
-  INLINE bool has(const Operands& p, int down, int across) const {
-    return u32(top + down) < u32(height(p)) && u32(left + across) < u32(width(p));
-  }
-};
+INLINE bool has_pixel(const Operands& p, const Window& window, int down, int across) {
+  return u32(window.top + down) < u32(height(p)) && u32(window.left + across) < u32(width(p));
+}
 
 // A warp asks for the lines that its sixteen rows will read in a later tile. Memory is slow to answer while it is
 // busy with the results.
 INLINE void prefetch_windows(const Operands& p, u32 first_row) {
   const int lane = threadIdx.x % 32, down = lane % 8 * kDilationY, across = kKernelWidth / 2 * kDilationX;
   const Window window(p, min(first_row + lane / 8 * 5, rows(p) - 1));
-  if (lane % 8 < kKernelHeight && window.has(p, down, across)) {
+  if (lane % 8 < kKernelHeight && has_pixel(p, window, down, across)) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(pixel(p, window.image, window.top + down, window.left + across)));
   }
 }
@@ -44,7 +34,8 @@ INLINE void load_window(const Operands& p, u32 row, int lower, u32 (&operand)[kP
 #pragma unroll
   for (int product = 0; product < kProducts; ++product) {
     const int down = product / kQuads * kDilationY, across = product % kQuads * 4 * kDilationX;
-    const bool inside = product % kQuads * 4 + tap < kKernelWidth && window.has(p, down, across + tap * kDilationX);
+    const bool inside =
+        product % kQuads * 4 + tap < kKernelWidth && has_pixel(p, window, down, across + tap * kDilationX);
     uint2 channels = {0, 0};
     if (inside) channels = *reinterpret_cast<const uint2*>(corner + (pixel(p, 0, down, across) - pixel(p, 0, 0, 0)));
     operand[product][lower] = channels.x;
