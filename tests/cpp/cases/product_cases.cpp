@@ -110,7 +110,7 @@ void add_matmul_cases(Cases& cases) {
   });
 
   const auto add_norm = [&](const std::string& name, DType dtype, const std::vector<int64_t>& rows, int64_t columns,
-                            int64_t depth, Values values, bool centred) {
+                            int64_t depth, const Values& values, bool centred) {
     cases.add(name, {dtype}, [=](Model& m, DType t) {
       const Value x = m.input(t, {1, rows.size() > 1 ? m.size(rows) : rows[0], depth}, values);
       const NormAttr norm{1e-5, centred};
