@@ -44,6 +44,17 @@ void forward_stores(Draft& step, const std::vector<Buffer>& buffers, const std::
   if (!step.has_core()) normalise_loops(step.program);
 }
 
+// A product whose own results nothing reads must still run for the moments that it finds, so it keeps one store.
+void keep_for_its_moments(const Draft& step, const std::vector<Buffer>& buffers, std::vector<int>& readers) {
+  const std::optional<int> moments = core_result(step);
+  if (!moments || readers[*moments] == 0) return;
+  const std::vector<int> written = buffers_written(step);
+  const auto is_kept = [&](int id) {
+    return id != *moments && (buffers[id].kind != Buffer::Kind::Temporary || readers[id] > 0);
+  };
+  if (std::ranges::none_of(written, is_kept)) ++readers[written.back()];
+}
+
 // Numbers the step's buffers in order of use. A core's weights get a slot to themselves, which a kernel may pack.
 Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
   const std::vector<int> written = buffers_written(draft);
@@ -135,6 +146,7 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
   std::vector<Step> steps;
   for (auto step = drafts.steps.rbegin(); step != drafts.steps.rend(); ++step) {
     if (!writes_its_result(*step)) {
+      keep_for_its_moments(*step, drafts.buffers, later_readers);
       forward_stores(*step, drafts.buffers, later_readers);
       if (step->program.code.empty()) continue;
     }
