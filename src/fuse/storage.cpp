@@ -17,6 +17,13 @@ bool is_transparent(const Graph& graph, const Node& node) {
          (node.prim == Prim::Cast && size_of(node.dtype) > size_of(graph[node.inputs[0]].dtype));
 }
 
+// Inlined, a concatenation reads every part at every position, which an empty part cannot bear.
+bool may_have_an_empty_part(const Graph& graph, const Node& concat) {
+  return std::ranges::any_of(concat.inputs, [&](NodeId part) {
+    return !provably_less_equal(1, graph[part].shape[concat.as<AxisAttr>().axis]);
+  });
+}
+
 struct Demand {
   int reads = 0;          // of each element; 2 stands for any more
   bool by_core = false;   // a core reads it from memory
@@ -67,7 +74,7 @@ std::vector<Storage> choose_storage(const Graph& graph) {
       case Prim::View: stored = false; break;
       case Prim::Concat:
         // Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
-        if (demand[id].by_other || node.inputs.size() > kMostInlinedParts) break;
+        if (demand[id].by_other || node.inputs.size() > kMostInlinedParts || may_have_an_empty_part(graph, node)) break;
         [[fallthrough]];
       case Prim::Fill:
       case Prim::Index:

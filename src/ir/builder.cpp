@@ -19,6 +19,16 @@ size_t axis_of(const Shape& shape, int axis) {
   return static_cast<size_t>(axis);
 }
 
+// A position that is out of range is read at the nearest one instead, so the axis must have one. This gives it zeros
+// in the calls in which it is empty and its reader, of shape `reader`, is not.
+Value never_empty(Value x, int axis, const Shape& reader) {
+  const Expr size = x.size(axis);
+  if (size.is_constant() || provably_less_equal(1, size) || exact_div(element_count(reader), size)) return x;
+  Shape spare = x.shape();
+  spare[axis] = 1 - min(size, 1);
+  return concat(std::array{x, x.builder->fill(x.dtype(), spare, int64_t{0})}, axis);
+}
+
 }  // namespace
 
 const Node& Value::node() const { return builder->graph()[id]; }
@@ -175,6 +185,7 @@ Value view_or(Value x, const Shape& shape, IndexMap index, Scalar value) {
     inside = inside ? apply(Op::And, {inside, holds}) : holds;
   };
   for (size_t axis = 0; axis < from.size(); ++axis) {
+    if (!provably_less_equal(index[axis] + 1, from[axis])) x = never_empty(x, static_cast<int>(axis), shape);
     require(0, index[axis]);
     require(index[axis], from[axis] - 1);
     index[axis] = max(min(index[axis], from[axis] - 1), 0);
@@ -193,6 +204,9 @@ Value pad(Value x, std::span<const Expr> before, std::span<const Expr> after, Sc
 
 Value gather(Value data, Shape shape, IndexMap index, std::vector<Value> indices) {
   for (Value& operand : indices) operand = broadcast_to(operand, shape);
+  for (int axis = 0; axis < std::ssize(index); ++axis) {
+    if (depends_on(index[axis], Atom::Kind::Value)) data = never_empty(data, axis, shape);
+  }
   indices.insert(indices.begin(), data);
   return derive(Prim::Gather, data.dtype(), std::move(shape), indices, std::move(index));
 }

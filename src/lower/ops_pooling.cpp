@@ -33,6 +33,7 @@ std::vector<Windows> sliding_windows(Call& c) {
     // In ceil mode the last window may hang over the end, but must start before the padding there.
     const Expr count = c.flag("ceil_mode") ? min(ceil_div(room, stride) + 1, ceil_div(size + pad, stride))
                                            : floor_div(room, stride) + 1;
+    require_at_most(c.builder(), 1, size);
     require_at_most(c.builder(), 1, count);
     const auto start = [=](const Expr& window) { return window * stride - pad; };
     const auto divisor = [=, overhangs = c.flag("ceil_mode")](const Expr& window) {

@@ -113,6 +113,7 @@ Value pad_with(Call& c, Name mode) {
     const Expr size = x.size(axis), before = befores.at(axis) = amounts[i], after = afters.at(axis) = amounts.at(i + 1);
     require_at_most(c.builder(), 0, before + size + after);
     if (mode == "constant") continue;
+    if (mode == "replicate") require_at_most(c.builder(), 1, size);
     if (mode != "replicate") require_at_most(c.builder(), max(before, after), mode == "reflect" ? size - 1 : size);
     x = remap_axis(x, axis, before + size + after, [&](const Expr& i) {
       const Expr at = i - before, last = size - 1;

@@ -93,3 +93,32 @@ def test_pytorchs_choice_of_kernels_does_not_narrow_a_range(device, name, low, h
     )
     for shape in ((1, 3, low, low), (1, 3, high, low), (5, 3, min(low + 2, high), high)):
         assert_matches(fast, model, torch.randn(shape, device=device))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows, table: torch.cat([table[rows - 7], table]).relu(),
+        lambda rows, table: torch.nn.functional.pad(table[rows - 7], (0, 0, 1, 2), value=3.0),
+        lambda rows, table: torch.cat([table[(rows - 7)[rows > 100]], table]).relu(),
+    ],
+    ids=["cat", "pad", "cat of a mask"],
+)
+def test_an_empty_part_is_never_read(device, function):
+    # Whatever lies in place of a missing index is out of range, so reading it would raise.
+    model, table = module_of(function), torch.randn(3, 8, device=device)
+    rows = torch.tensor([7, 9, 8], device=device)
+    program = torch.export.export(model, (rows, table), dynamic_shapes=[{0: torch.export.Dim("n", max=9)}, None])
+    fast = cupola.compile(program, inputs=[rows, table], require_full_compilation=True)
+    for length in (3, 0, 1):
+        assert_matches(fast, model, rows[:length], table)
+
+
+def test_indexing_an_empty_axis_raises_without_reading_it():
+    model, rows = module_of(lambda x, rows: x[rows]), torch.tensor([0, 1])
+    x = torch.ones(2, 1 << 22)
+    program = torch.export.export(model, (x, rows), dynamic_shapes=[{0: torch.export.Dim("n", max=3)}, None])
+    fast = cupola.compile(program, inputs=[x, rows], check=False, require_full_compilation=True)
+    with pytest.raises(cupola.IndexOutOfRangeError):
+        fast(x[:0], rows)
+    assert_matches(fast, model, x, rows)

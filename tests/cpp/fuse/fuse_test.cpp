@@ -97,6 +97,26 @@ TEST_F(Fusion, RowsAndColumnsAreReducedApart) {
   EXPECT_EQ(steps_for(reduce(Op::Add, x - reduce(Op::Max, x, {1}), {0})).size(), 2);
 }
 
+TEST_F(Fusion, MomentsAreWrittenEvenWhereTheirProductIsNotRead) {
+  const Value x = input({1, 4, 16});
+  const Value moments = builder_.add(Prim::Moments, DType::F32, {1, 4, 2}, std::vector{x}, NormAttr{});
+  const Value product =
+      builder_.add(Prim::NormMatMul, DType::F16, {1, 4, 8}, std::vector{x, weight({1, 8, 16})}, NormAttr{});
+  const Value joined = concat(std::vector{product, cast(moments, DType::F16)}, 2);
+  builder_.output("y", -slice(joined, 2, 8, 2));
+  const Schedule schedule = fuse(graph_, {.norm_cores = true});
+  ASSERT_FALSE(schedule.steps.empty());
+  EXPECT_TRUE(std::get<NormMatMulCore>(schedule.steps[0].group.core).moments);
+}
+
+TEST_F(Fusion, AConcatenationIsInlinedOnlyWhereNoPartCanBeEmpty) {
+  const auto joined = [&](const Symbol& rows) {
+    return -concat(std::vector{input({builder_.symbol(rows), 8}), input({2, 8})}, 0);
+  };
+  EXPECT_EQ(steps_for(joined({"some", 1, 9})).size(), 1);
+  EXPECT_EQ(steps_for(joined({"any", 0, 9})).size(), 1 + 3);
+}
+
 TEST_F(Fusion, RepeatedLayersMakeEqualGroups) {
   steps_for(linear(linear(linear(linear(input({4, 32}), 32), 32), 32), 32));
   EXPECT_EQ(to_string(schedule_.steps[1].group), to_string(schedule_.steps[2].group));
