@@ -11,6 +11,7 @@ namespace {
 constexpr Name kAutocastRegion = "higher_order::wrap_with_autocast";
 constexpr Name kGradRegion = "higher_order::wrap_with_set_grad_enabled";
 constexpr Name kBranches = "higher_order::cond";
+constexpr Name kDivisions[] = {"div", "divide", "floor_divide", "remainder", "fmod"};
 
 // Every operator may have these. Only `out` and `memory_format` have any effect here.
 constexpr Name kCommonParameters[] = {"out", "memory_format", "layout", "device", "pin_memory", "non_blocking"};
@@ -73,6 +74,19 @@ Item copied(const Item& views) {
   Item::List copies;
   for (const Item& view : *list) copies.emplace_back(view.read());
   return copies;
+}
+
+// Eager raises for an integer divisor of 0, though only on the CPU. The range check of a gather does so here.
+Item with_divisor_checked(Call& call, Item result) {
+  const Value* quotient = result.get<Value>();
+  if (std::ranges::count(kDivisions, call.op()) == 0 || !quotient || !is_integer(quotient->dtype())) return result;
+  const Value divisor = call.operand("other", quotient->dtype());
+  if (divisor.node().prim == Prim::Fill && as_int(divisor.node().as<Scalar>()) != 0) return result;
+  Shape longer = quotient->shape();
+  IndexMap index = axes_of(longer);
+  longer.emplace_back(1);
+  index.push_back(Expr::value(0, 1));
+  return gather(reshape(*quotient, longer), quotient->shape(), index, {cast(equals(divisor, 0), DType::I64)});
 }
 
 // An operator that returns a view changes the target's shape (t_, squeeze_), not its contents.
@@ -199,6 +213,7 @@ void Interpreter::run_operator(const aten::Node& node, Scope& scope) {
   const TensorRef target = call.has("out") ? call.alias("out") : match.in_place ? call.alias() : nullptr;
   if (autocast_ && !target) apply_autocast(call, *autocast_, device_);
   Item result = match.op->lower(call);
+  if (device_ == "cpu") result = with_divisor_checked(call, std::move(result));
   if (match.copies || changes_device(node, scope.body)) result = copied(result);
   if (target) write_result(target, result, call.has("out") || match.name.starts_with("resize"));
   bind_results(node, target ? Item(target) : result, order_of_result(call, match.keeps_layout), scope);

@@ -33,6 +33,19 @@ bool bad_index_can_reach_integers(const Schedule& schedule) {
   return false;
 }
 
+// A divisor is checked as an index is, and the flag does not say which failed.
+std::string other_causes(const Schedule& schedule) {
+  for (const Step& step : schedule.steps) {
+    const std::vector<Instruction>& code = step.group.program.code;
+    const auto divides = [](const Instruction& here) {
+      return here.code == Instruction::Code::Apply && here.type == DType::I64 &&
+             (here.op == Op::Div || here.op == Op::Rem);
+    };
+    if (checks_indices(step) && std::ranges::any_of(code, divides)) return " or integer division by zero";
+  }
+  return "";
+}
+
 std::string modules_that_index(const Schedule& schedule) {
   constexpr size_t kMostNamed = 4;
   std::set<std::string> modules;
@@ -73,7 +86,7 @@ Runner::Runner(const Graph& graph, const Plan& plan, const Signature& signature,
       asynchronous_(backend.is_asynchronous()),
       checks_indices_(std::ranges::any_of(plan.schedule().steps, checks_indices)),
       waits_for_indices_(checks_indices_ && (!asynchronous_ || bad_index_can_reach_integers(plan.schedule()))),
-      indexing_modules_(modules_that_index(plan.schedule())) {
+      indexing_modules_(other_causes(plan.schedule()) + modules_that_index(plan.schedule())) {
   for (const GraphInput& input : graph.inputs) {
     if (!input.initial_state) continue;
     initial_state_.push_back(*input.initial_state);

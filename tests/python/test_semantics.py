@@ -254,3 +254,21 @@ def test_an_export_in_training_mode_is_refused(layer):
 def test_what_cannot_be_lowered_is_refused_by_name(function, message):
     with pytest.raises(cupola.UnsupportedError, match=message):
         compiled(function, torch.randn(4))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: a // b,
+        lambda a, b: a % b,
+        lambda a, b: torch.fmod(a, b).float() * 2,
+        lambda a, b: a.clone().div_(b[1], rounding_mode="trunc"),
+    ],
+    ids=["floor", "remainder", "fmod", "in place"],
+)
+def test_integer_division_by_zero_raises_on_the_cpu(function):
+    a, b = torch.arange(-3, 3).reshape(2, 3), torch.tensor([2, -3, 5])
+    fast = compiled(function, a, b)
+    with pytest.raises(cupola.IndexOutOfRangeError, match="integer division by zero"):
+        fast(a, torch.tensor([2, 0, 5]))
+    assert_matches(fast, function, a, b)
