@@ -1,6 +1,7 @@
 // The cupola command: its arguments, and its exit status.
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <csignal>
 #include <cstdio>
 #include <map>
 
@@ -173,6 +174,10 @@ class CommandLine {
 
 int main(int argc, char** argv) {
   using namespace cupola::cli;  // NOLINT(google-build-using-namespace)
+#ifdef SIGXFSZ
+  // A write past the user's limit on file sizes then fails with a message, and its temporary file is removed.
+  std::signal(SIGXFSZ, SIG_IGN);
+#endif
   try {
     const int status = CommandLine().execute(cupola::program_arguments(argc, argv));
     if (std::fflush(stdout) != 0) fail("cannot write to standard output");

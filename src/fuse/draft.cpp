@@ -257,7 +257,8 @@ class Drafter {
   Location moments(const Node& node) {
     Location location = locate(node, {});
     const Operand x = operand(node.inputs[0], has_contiguous_rows);
-    finish_norm(node, {{x}, node.as<NormAttr>(), Operand::whole(location.buffer, node.shape)}, -1);
+    const NormMatMulCore core{{x, x}, node.as<NormAttr>(), Operand::whole(location.buffer, node.shape)};
+    finish_norm(node, core, -1);
     moments_.insert_or_assign(node.inputs[0], PendingMoments{&node, drafts_.steps.size() - 1, location.buffer});
     return location;
   }

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import resource
-import signal
 import subprocess
 
 import numpy as np
@@ -216,7 +215,6 @@ def test_damaged_and_foreign_model_files_are_explained(difference, folder):
 
 def test_a_save_that_runs_out_of_room_leaves_the_old_file_whole(ranged, folder):
     def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
     engine = compile_file(ranged[1], "cpu")

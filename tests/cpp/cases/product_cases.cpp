@@ -124,6 +124,12 @@ void add_matmul_cases(Cases& cases) {
   add_norm("matmul_norm_9000x768x192", BF16, {9000}, 768, 192, {-1, 2}, true);
   add_norm("matmul_rms_norm_dynamic", F16, {77, 1, 300}, 256, 520, {-300, 400}, false);
 
+  cases.add("matmul_norm_of_equal_values", [](Model& m) {
+    const Value x = m.input(F16, {1, 40, 256}, {-1, 1, std::vector<Scalar>(256, 37.5)});
+    const std::vector operands = {x, m.weight(F16, {1, 64, 256})};
+    m.output(m.builder.add(Prim::NormMatMul, F16, {1, 40, 64}, operands, NormAttr{1e-12, true}));
+  });
+
   // The first product measures its result for the second.
   const auto add_measured = [&](const std::string& name, DType dtype, int64_t rows, int64_t depth, int64_t width,
                                 bool centred) {

@@ -158,7 +158,7 @@ struct TileEpilogue {
 #pragma unroll
     for (int i = 0; kNormalises && i < kWidth; ++i) {
       if constexpr (kCentred) values[i] -= of_row.x * data.sums[i];
-      values[i] *= of_row.y;
+      values[i] *= op_max(of_row.y, 0.0f);
     }
     const int piece = piece_of(chunk);
     const bool inside = has_row(chunk) && has_column(piece);
@@ -190,8 +190,9 @@ struct TileEpilogue {
     }
 #pragma unroll
     for (int i = 0; kWritesMoments && i < kChunkRows; ++i) {
-      if (exchange.rank % kSplit == 0 && first_column + piece_of(0) == 0 && has_row(i))
-        moments_of(p)[row(i)] = moments[i];
+      if (exchange.rank % kSplit == 0 && first_column + piece_of(0) == 0 && has_row(i)) {
+        moments_of(p)[row(i)] = {moments[i].x, fabsf(moments[i].y)};
+      }
     }
   }
 };

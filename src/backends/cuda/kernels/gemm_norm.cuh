@@ -89,10 +89,12 @@ struct RowMoments {
     }
   }
 
-  // The mean, and the factor that gives unit variance.
+  // The mean, and the factor that gives unit variance. The factor is negated for a row of equal values, whose product
+  // must be 0: with a tiny epsilon the factor would magnify the rounding that is all such a product holds.
   INLINE float2 finish() const {
     constexpr float kWeight = 1.0f / (kReadsStatistics ? kInputRuns : kChannels);
     const float shift = kCentred ? quad_sum(sum) * kWeight : 0, variance = quad_sum(squares) * kWeight - shift * shift;
-    return {origin + shift, rsqrtf(op_max(variance, 0.0f) + epsilon())};
+    const float factor = rsqrtf(op_max(variance, 0.0f) + epsilon());
+    return {origin + shift, variance == 0 ? -factor : factor};
   }
 };
