@@ -35,8 +35,9 @@ def test_it_links_neither_pytorch_nor_python_nor_cuda():
     assert not [name for name in libraries if re.search("torch|c10|python|cuda|cudnn|cublas|nvrtc|omp", name)]
 
 
-def test_the_library_exports_exactly_what_the_header_declares():
-    declared = re.findall(r"CUPOLA_API [^(;]*?(\w+)\(", (SOURCE / "include" / "cupola" / "cupola.h").read_text())
+def test_the_library_exports_exactly_what_the_headers_declare():
+    headers = "".join(path.read_text() for path in (SOURCE / "include" / "cupola").glob("*.h"))
+    declared = re.findall(r"CUPOLA_API [^(;]*?(\w+)\(", headers)
     symbols = execute("nm", "--dynamic", "--defined-only", BUILD / "lib" / "libcupola.so").stdout
     assert sorted(line.split()[-1] for line in symbols.splitlines()) == sorted(declared)
 
