@@ -77,6 +77,8 @@ def kernels(function: Callable[..., Any], buffers: Buffers) -> list[dict[str, An
 def eager_peak_bytes(model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> int:
     """The weights, and the most that a call allocates at once."""
     weights = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
+    # PyTorch keeps cuBLAS's workspace from earlier calls. Dropping it makes this call count its own.
+    torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     model(*inputs)
