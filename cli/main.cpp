@@ -21,6 +21,7 @@ class CommandLine {
  public:
   CommandLine() {
     app_.require_subcommand(1);
+    app_.allow_windows_style_options(false);  // a path may start with a slash
     app_.set_version_flag("--version", cupola_version());
 
     CLI::App& compiling = add_command("compile", "Compile a .pt2 file into an engine", compile);

@@ -6,11 +6,12 @@
 #include "api/reports.hpp"
 #include "api/support.hpp"
 #include "platform/log.hpp"
+#include "platform/per_thread.hpp"
 
 namespace cupola::api {
 namespace {
 
-thread_local std::string last_error;
+thread_local PerThread<std::string> last_error;
 
 cupola_status status_of(ErrorKind kind) {
   switch (kind) {
@@ -28,9 +29,9 @@ cupola_status status_of(ErrorKind kind) {
 
 cupola_status record(cupola_status status, const char* message) noexcept {
   try {
-    last_error = message;
+    last_error.get() = message;
   } catch (const std::bad_alloc&) {
-    last_error.clear();
+    last_error.get().clear();
   }
   return status;
 }
@@ -82,7 +83,7 @@ void deliver(std::string_view bytes, cupola_write_fn write, void* user) {
 using namespace cupola;       // NOLINT(google-build-using-namespace)
 using namespace cupola::api;  // NOLINT(google-build-using-namespace)
 
-const char* cupola_last_error() { return last_error.c_str(); }
+const char* cupola_last_error() { return last_error.get().c_str(); }
 
 const char* cupola_version() { return CUPOLA_VERSION; }
 

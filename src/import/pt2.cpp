@@ -114,7 +114,7 @@ class Pt2Reader {
     std::vector<std::string> names;
     for (const auto& [path, member] : members_) {
       if (path.starts_with("models/") && path.ends_with(".json")) {
-        names.push_back(std::filesystem::path(path).stem().string());
+        names.push_back(to_utf8(path_from_utf8(path).stem()));
       }
     }
     if (names.size() != 1) fail(ErrorKind::BadFile, "it holds {} exported programs, not one", names.size());
@@ -152,9 +152,9 @@ Program read_pt2(const std::filesystem::path& path) {
   try {
     return Pt2Reader(members).read();
   } catch (const json::exception& error) {
-    fail(ErrorKind::BadFile, "cannot read '{}': an index of its tensors is malformed: {}", path.string(), error.what());
+    fail(ErrorKind::BadFile, "cannot read '{}': an index of its tensors is malformed: {}", to_utf8(path), error.what());
   } catch (const Error& error) {
-    fail(error.kind(), "cannot read '{}': {}", path.string(), error.what());
+    fail(error.kind(), "cannot read '{}': {}", to_utf8(path), error.what());
   }
 }
 

@@ -78,7 +78,7 @@ std::map<std::string, MappedFile> read_zip(const std::filesystem::path& path) {
   const std::unique_ptr<void, decltype(&unzClose)> zip(unzOpen2_64("", &callbacks), unzClose);
   if (!zip) {
     const bool starts_well = file.size >= 2 && std::memcmp(file.data.get(), "PK", 2) == 0;
-    fail(ErrorKind::BadFile, "'{}' is {}", path.string(),
+    fail(ErrorKind::BadFile, "'{}' is {}", to_utf8(path),
          starts_well ? "truncated or damaged: its ZIP directory is missing" : "not a .pt2 file: it is no ZIP archive");
   }
   std::map<std::string, MappedFile> members;
@@ -88,11 +88,11 @@ std::map<std::string, MappedFile> read_zip(const std::filesystem::path& path) {
     unz_file_info64 info{};
     if (status != UNZ_OK ||
         unzGetCurrentFileInfo64(zip.get(), &info, name.data(), UINT16_MAX, nullptr, 0, nullptr, 0) != UNZ_OK) {
-      fail(ErrorKind::BadFile, "'{}' is damaged: its ZIP directory is unreadable", path.string());
+      fail(ErrorKind::BadFile, "'{}' is damaged: its ZIP directory is unreadable", to_utf8(path));
     }
     const std::string member_name = name.substr(0, info.size_filename);
     const auto member = read_member(zip.get(), info, file);
-    if (!member) fail(ErrorKind::BadFile, "'{}' is damaged in '{}'", path.string(), member_name);
+    if (!member) fail(ErrorKind::BadFile, "'{}' is damaged in '{}'", to_utf8(path), member_name);
     members.emplace(member_name, *member);
   }
   return members;

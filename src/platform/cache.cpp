@@ -11,6 +11,7 @@
 #include "ir/error.hpp"
 #include "platform/files.hpp"
 #include "platform/log.hpp"
+#include "platform/windows.hpp"
 
 namespace cupola {
 namespace {
@@ -56,6 +57,23 @@ void trim(const fs::path& root, uint64_t target) {
     fs::remove(entry.path, error);
     total -= entry.bytes;
   }
+}
+
+// Makes an entry the last to be trimmed.
+void touch(const fs::path& path) {
+#ifdef _WIN32
+  // The standard library may open the file for writing, which its readers forbid.
+  HANDLE file = CreateFileW(path.c_str(), FILE_WRITE_ATTRIBUTES, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE,
+                            nullptr, OPEN_EXISTING, FILE_ATTRIBUTE_NORMAL, nullptr);
+  if (file == INVALID_HANDLE_VALUE) return;
+  FILETIME now{};
+  GetSystemTimeAsFileTime(&now);
+  SetFileTime(file, nullptr, nullptr, &now);
+  CloseHandle(file);
+#else
+  std::error_code ignored;
+  fs::last_write_time(path, fs::file_time_type::clock::now(), ignored);
+#endif
 }
 
 // Listing the folder is slow, so each trim leaves room for the writes that come before the next.
@@ -109,7 +127,7 @@ std::optional<std::string> read_cache(std::string_view section, std::string_view
     const MappedFile file = map_file(path);
     const std::string_view value = file.text().substr(std::min(kHashDigits, file.size));
     if (file.text().starts_with(seal_of(key_hash, value))) {
-      fs::last_write_time(path, fs::file_time_type::clock::now(), error);
+      touch(path);
       return std::string(value);
     }
     log(LogLevel::Info, fmt::format("the cache entry '{}' is damaged and will be rebuilt", to_utf8(path)));

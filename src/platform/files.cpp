@@ -98,6 +98,28 @@ struct Mapping {
   void operator()(std::byte* data) const { SystemFile::unmap(data, size); }
 };
 
+fs::path temporary_beside(const fs::path& path) {
+  std::random_device random;
+  return path.parent_path() / fmt::format(".cupola-{:08x}{:08x}.tmp", random(), random());
+}
+
+std::error_code replace_file(const fs::path& from, const fs::path& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+#ifdef _WIN32
+  // Windows does not replace a file that is open, as a loaded engine's is, but lets it move aside until it is closed.
+  const fs::path aside = temporary_beside(to);
+  if (!error || !MoveFileW(to.c_str(), aside.c_str())) return error;
+  fs::rename(from, to, error);
+  // The old file is removed only once something has taken its place.
+  if (error && (MoveFileW(aside.c_str(), to.c_str()) || GetLastError() != ERROR_ALREADY_EXISTS)) return error;
+  HANDLE old = CreateFileW(aside.c_str(), DELETE, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, nullptr,
+                           OPEN_EXISTING, FILE_FLAG_DELETE_ON_CLOSE, nullptr);
+  if (old != INVALID_HANDLE_VALUE) CloseHandle(old);
+#endif
+  return error;
+}
+
 // Streams report through errno on every system.
 std::string stream_error() { return errno != 0 ? std::generic_category().message(errno) : "the write failed"; }
 
@@ -136,8 +158,7 @@ void write_atomically(const fs::path& path, const std::function<void(std::ostrea
   if (fs::exists(old) && !fs::is_regular_file(old)) {
     fail_to("write", path, fs::is_directory(old) ? "it is a folder" : "it is not a regular file");
   }
-  std::random_device random;
-  const fs::path temporary = target.parent_path() / fmt::format(".cupola-{:08x}{:08x}.tmp", random(), random());
+  const fs::path temporary = temporary_beside(target);
   try {
     errno = 0;
     std::ofstream stream(temporary, std::ios::binary);
@@ -149,7 +170,7 @@ void write_atomically(const fs::path& path, const std::function<void(std::ostrea
       if (!file.is_open() || !file.flush()) fail_to("write", path, last_system_error());
     }
     if (fs::exists(old)) fs::permissions(temporary, old.permissions(), error);
-    fs::rename(temporary, target, error);
+    error = replace_file(temporary, target);
     if (error) fail_to("write", path, error.message());
   } catch (...) {
     fs::remove(temporary, error);

@@ -169,7 +169,13 @@ Pool* pool = nullptr;
 std::atomic<bool> pool_taken{false};
 
 Pool& the_pool() {
-#ifndef _WIN32
+#ifdef _WIN32
+  // The workers outlive a FreeLibrary, so their code must too.
+  HMODULE module = nullptr;
+  [[maybe_unused]] static const BOOL pinned =
+      GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_PIN | GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS,
+                         reinterpret_cast<LPCWSTR>(&pool), &module);
+#else
   // A forked child has none of the workers, so it starts its own.
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
     pool = nullptr;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "ir/error.hpp"
+#include "platform/per_thread.hpp"
 
 namespace cupola {
 namespace {
@@ -158,8 +159,8 @@ Sizes Signature::check_inputs(std::span<const TensorRef> inputs) const {
   check_count("input", inputs_, inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) check_kind(inputs_[i], inputs[i]);
 
-  thread_local std::vector<int64_t> values;
-  std::vector<int64_t>& sizes = values;
+  thread_local PerThread<std::vector<int64_t>> values;
+  std::vector<int64_t>& sizes = values.get();
   sizes.assign(hints_.begin(), hints_.end());
   for (const auto& [id, input, axis, scale, offset] : sources_) {
     const Symbol& symbol = graph_.symbols[id];

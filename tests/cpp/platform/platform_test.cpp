@@ -5,6 +5,7 @@
 #include "platform/cache.hpp"
 #include "platform/files.hpp"
 #include "platform/log.hpp"
+#include "platform/per_thread.hpp"
 #include "platform/shared_library.hpp"
 #include "temporary_folder.hpp"
 
@@ -25,11 +26,13 @@ std::vector<fs::path> files_in(const fs::path& folder) {
 TEST(Files, AWriteReplacesAFileThatIsStillMapped) {
   const TemporaryFolder folder;
   write_atomically(folder / "a", [](std::ostream& out) { out << "old"; });
-  const MappedFile old = map_file(folder / "a");
+  MappedFile old = map_file(folder / "a");
   write_atomically(folder / "a", [](std::ostream& out) { out << "newer"; });
   EXPECT_EQ(read_text(folder / "a"), "newer");
   EXPECT_EQ(old.text(), "old");
   EXPECT_NO_THROW(require_unchanged(old.data));
+  old = {};
+  EXPECT_THAT(files_in(folder.path()), ElementsAre(folder / "a"));
 }
 
 TEST(Files, AFailedWriteLeavesTheOldFileAndNothingElse) {
@@ -123,11 +126,25 @@ TEST_F(Cache, ReadersSeeOnlyWholeValues) {
     threads.emplace_back([letter] {
       for (int i = 0; i < 25; ++i) {
         write_cache("section", "key", std::string(50000, letter));
-        const std::string value = read_cache("section", "key").value_or("?");
-        EXPECT_TRUE(value == std::string(50000, value[0]));
+        const std::optional<std::string> value = read_cache("section", "key");
+#ifdef _WIN32
+        if (!value) continue;  // an entry that is open is absent for a moment while it is replaced
+#endif
+        EXPECT_TRUE(value && *value == std::string(50000, value->at(0)));
       }
     });
   }
+  threads.clear();
+  EXPECT_TRUE(read_cache("section", "key"));
+}
+
+TEST_F(Cache, ReadingAnEntryMakesItRecent) {
+  write_cache("section", "key", "value");
+  const fs::path entry = files_in(folder_.path()).at(0);
+  const auto yesterday = fs::last_write_time(entry) - std::chrono::hours(24);
+  fs::last_write_time(entry, yesterday);
+  ASSERT_TRUE(read_cache("section", "key"));
+  EXPECT_TRUE(fs::last_write_time(entry) > yesterday);
 }
 
 TEST_F(Cache, AnUnusableFolderIsNoError) {
@@ -146,6 +163,18 @@ TEST(Log, TheSinkGetsWhatTheLevelAllows) {
   set_log_level(LogLevel::Warning);
   set_log_sink(nullptr);
   EXPECT_THAT(lines, ElementsAre("shown"));
+}
+
+TEST(PerThread, EachThreadsValueIsWholeWhenItIsDestroyed) {
+  const auto shared = std::make_shared<int>();
+  for (int i = 0; i < 20; ++i) {
+    std::thread([&] {
+      thread_local PerThread<std::vector<std::shared_ptr<int>>> copies;
+      copies.get().push_back(shared);
+      EXPECT_EQ(shared.use_count(), 2);
+    }).join();
+  }
+  EXPECT_EQ(shared.use_count(), 1);
 }
 
 TEST(SharedLibraries, FindsALoadedOneAndExplainsAMissingOne) {
