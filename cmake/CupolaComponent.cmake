@@ -1,6 +1,6 @@
 function(cupola_enable_warnings target)
   if(MSVC)
-    target_compile_options(${target} PRIVATE /W3 /utf-8)
+    target_compile_options(${target} PRIVATE /W3 /utf-8 /bigobj)
   else()
     target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
   endif()
@@ -37,6 +37,10 @@ function(cupola_test name)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gtest_main GTest::gmock)
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests"
                                                 BUILD_RPATH_USE_ORIGIN ON)
+  if(WIN32)
+    # A program finds cupola.dll in its own folder.
+    cupola_place_binary(${name}_test)
+  endif()
   cupola_enable_warnings(${name}_test)
   add_test(NAME ${name} COMMAND ${name}_test)
 endfunction()

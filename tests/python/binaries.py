@@ -1,6 +1,7 @@
 """The programs of the build that is being tested."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -23,3 +24,9 @@ def execute(*command, status=0, **options):
 def export(path, model, *inputs, **options):
     torch.export.save(torch.export.export(model, inputs, **options), path)
     return path
+
+
+def declared_functions():
+    """The names that the C headers promise, sorted."""
+    headers = "".join(path.read_text() for path in (SOURCE / "include" / "cupola").glob("*.h"))
+    return sorted(re.findall(r"CUPOLA_API [^(;]*?(\w+)\(", headers))

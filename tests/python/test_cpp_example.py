@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from binaries import BUILD, SOURCE, execute, export
+from binaries import BUILD, SOURCE, declared_functions, execute, export
 from cupola.accuracy import assert_matches
 from small_models import mlp
 
@@ -36,10 +36,8 @@ def test_it_links_neither_pytorch_nor_python_nor_cuda():
 
 
 def test_the_library_exports_exactly_what_the_headers_declare():
-    headers = "".join(path.read_text() for path in (SOURCE / "include" / "cupola").glob("*.h"))
-    declared = re.findall(r"CUPOLA_API [^(;]*?(\w+)\(", headers)
     symbols = execute("nm", "--dynamic", "--defined-only", BUILD / "lib" / "libcupola.so").stdout
-    assert sorted(line.split()[-1] for line in symbols.splitlines()) == sorted(declared)
+    assert sorted(line.split()[-1] for line in symbols.splitlines()) == declared_functions()
 
 
 @pytest.fixture(scope="module")
