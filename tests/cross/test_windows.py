@@ -5,36 +5,22 @@ import os
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
-from bench.zoo import CASES
-from binaries import BUILD, SOURCE, declared_functions, execute, export
+from binaries import SOURCE, declared_functions, execute, export
 from cupola.accuracy import assert_matches
-from small_models import mlp, module_of
-
-LINUX = (BUILD / "bin" / "cupola",)
-CPU = ("--backend", "cpu")
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """No one code page holds all the letters of its name."""
-    path = tmp_path_factory.mktemp("windows") / "a földer 模型"
-    path.mkdir()
-    return path
+from foreign_build import ModelTests, as_function, install
+from small_models import mlp
 
 
 @pytest.fixture(scope="module")
 def prefix(folder):
-    path = folder / "Program Files"
-    execute("cmake", "--install", os.environ["CUPOLA_WINDOWS_BUILD_DIR"], "--prefix", path, "--component", "core")
-    return path
+    return install("mingw", folder / "Program Files")
 
 
 @pytest.fixture(scope="module")
-def windows(prefix):
+def foreign(prefix):
     return ("wine", prefix / "bin" / "cupola.exe")
 
 
@@ -42,73 +28,35 @@ def with_drive(path):
     return "Z:" + str(path).replace("/", "\\")
 
 
-def as_function(command, engine, spell=str):
-    def call(x):
-        source, results = engine.with_name("ïnput.npy"), engine.with_name(f"{engine.stem} by {Path(command[0]).name}")
-        np.save(source, x.numpy())
-        execute(*command, "run", spell(engine), *CPU, "--input", spell(source), "--output", spell(results))
-        return torch.from_numpy(np.load(results / "0.npy"))
+class TestModels(ModelTests):
+    """Their paths start with a slash, which a Windows program could take for an option."""
 
-    return call
+    case = "resnet18-fp32"
 
 
-@pytest.fixture(scope="module")
-def resnet18(folder):
-    case = CASES["resnet18-fp32"]
-    model, (x,) = case.model("cpu", torch.float32), case.inputs("cpu", torch.float32)
-    return model, x, export(folder / "résnet 18.pt2", model, x)
+def test_paths_with_a_drive_and_backslashes_work(foreign, folder):
+    model, x, engine = mlp("cpu"), torch.randn(4, 16), folder / "mlp.cupola"
+    execute(*foreign, "compile", with_drive(export(folder / "mlp.pt2", model, x)), with_drive(engine))
+    assert_matches(as_function(foreign, engine, with_drive), model, x)
 
 
-def test_resnet18_compiled_on_windows_matches_eager_there_and_on_linux(resnet18, windows, folder):
-    model, x, program = resnet18
-    engine = folder / "from windows.cupola"
-    execute(*windows, "compile", with_drive(program), with_drive(engine), *CPU)
-    assert_matches(as_function(windows, engine, with_drive), model, x)
-    assert_matches(as_function(LINUX, engine), model, x)
-
-
-def test_resnet18_compiled_on_linux_matches_eager_on_windows(resnet18, windows, folder):
-    model, x, program = resnet18
-    engine = folder / "from linux.cupola"
-    execute(*LINUX, "compile", program, engine, *CPU)
-    assert_matches(as_function(windows, engine), model, x)
-
-
-def test_a_transformer_matches_eager(windows, folder):
-    torch.manual_seed(0)
-    model, x = (
-        torch.nn.TransformerEncoderLayer(64, 4, 128, activation="gelu", batch_first=True).eval(),
-        torch.randn(2, 19, 64),
-    )
-    engine = folder / "transformer.cupola"
-    execute(*windows, "compile", export(folder / "transformer.pt2", model, x), engine, *CPU)
-    assert_matches(as_function(windows, engine), model, x)
-
-
-def test_integers_are_wider_than_a_windows_long(windows, folder):
-    model, x = module_of(lambda x: (x * (2**40 + 1) // 3 - 2**35).abs().cumsum(0)), torch.arange(-20, 20)
-    engine = folder / "integers.cupola"
-    execute(*windows, "compile", export(folder / "integers.pt2", model, x), engine, *CPU)
-    assert torch.equal(as_function(windows, engine)(x), model(x))
-
-
-def test_an_error_names_the_path(windows, folder):
+def test_an_error_names_the_path(foreign, folder):
     damaged = folder / "dämaged.pt2"
     damaged.write_text("PK")
-    error = execute(*windows, "compile", with_drive(damaged), folder / "unused.cupola", status=1).stderr
+    error = execute(*foreign, "compile", with_drive(damaged), folder / "unused.cupola", status=1).stderr
     assert f"'{with_drive(damaged)}' is truncated or damaged" in error
 
 
-def test_the_cuda_backend_asks_for_the_windows_driver(windows):
-    assert "nvcuda.dll" in execute(*windows, "doctor", "--backend", "cuda", status=1).stdout
+def test_the_cuda_backend_asks_for_the_windows_driver(foreign):
+    assert "nvcuda.dll" in execute(*foreign, "doctor", "--backend", "cuda", status=1).stdout
 
 
 @pytest.mark.parametrize("library", ["bin/cublasLt64_13.dll", "bin/x64/nvrtc64_130_0.dll", "bin/13.0/cudnn64_9.dll"])
-def test_doctor_finds_a_library_in_a_windows_layout(library, windows, folder):
+def test_doctor_finds_a_library_in_a_windows_layout(library, foreign, folder):
     root = folder / Path(library).stem
     (root / library).parent.mkdir(parents=True)
     (root / library).touch()
-    report = execute(*windows, "doctor", "--json", env={**os.environ, "CUDA_PATH": with_drive(root)}).stdout
+    report = execute(*foreign, "doctor", "--json", env={**os.environ, "CUDA_PATH": with_drive(root)}).stdout
     assert json.dumps(with_drive(root / library))[1:-1] in report
 
 
