@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(Cupola VERSION 0.1.0 LANGUAGES C CXX)
 
 option(CUPOLA_BUILD_CLI "Build the cupola command" ON)
+option(CUPOLA_BUILD_TORCH "Build Cupola::torch, the bridge to libtorch and TorchScript" OFF)
 option(CUPOLA_BUILD_TESTS "Build the C++ tests and examples" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -47,6 +48,10 @@ if(CUPOLA_BUILD_TESTS)
   add_subdirectory(examples/cpp)
   cupola_enable_warnings(cupola_example)
   cupola_place_binary(cupola_example)
+endif()
+
+if(CUPOLA_BUILD_TORCH)
+  add_subdirectory(bridge)
 endif()
 
 include(CupolaInstall)

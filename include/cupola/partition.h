@@ -10,6 +10,9 @@ extern "C" {
 
 /* NOLINTBEGIN(modernize-*): this header is C. */
 
+/* Nonzero where Cupola knows the operator, such as "aten::add_". It may still refuse some of its arguments. */
+CUPOLA_API int32_t cupola_has_lowering(const char* name);
+
 typedef struct cupola_partition cupola_partition;
 
 /* Follows the settings min_block_size, torch_executed_ops and torch_executed_modules, and fails under

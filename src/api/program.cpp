@@ -9,6 +9,7 @@
 #include "cupola/partition.h"
 #include "import/exported_program.hpp"
 #include "lower/partition.hpp"
+#include "lower/table.hpp"
 #include "platform/log.hpp"
 
 struct cupola_partition {
@@ -258,6 +259,10 @@ cupola_status cupola_program_inspect(const cupola_program* program, const cupola
     asked.require_full_compilation = false;  // the report says what stands in its way
     deliver(program_report(request.program(), asked), write, user);
   });
+}
+
+int32_t cupola_has_lowering(const char* name) {
+  return guarded([&] { lowering::find_operator(required(name, "name")); }) == CUPOLA_OK ? 1 : 0;
 }
 
 cupola_status cupola_partition_create(const cupola_program* program, const cupola_compile_options* options,

@@ -105,6 +105,18 @@ std::vector<std::string> module_types(const json& metadata) {
   return types;
 }
 
+// PyTorch 2.11 can record an LSTM's final states with a fourth axis, which they do not have when the program runs.
+void forget_wrong_state_types(Body& body) {
+  for (const Node& node : body.nodes) {
+    if (node.op != "aten::lstm") continue;
+    for (const Argument& result : node.results) {
+      const Ref* ref = std::get_if<Ref>(&result.value);
+      const auto type = ref ? body.recorded_types.find(ref->name) : body.recorded_types.end();
+      if (type != body.recorded_types.end() && type->second.shape.size() == 4) body.recorded_types.erase(type);
+    }
+  }
+}
+
 Body read_nested_body(const json& graph, int depth) {
   Body body;
   for (const json& entry : graph.at("nodes")) {
@@ -128,6 +140,7 @@ Body read_nested_body(const json& graph, int depth) {
   for (const auto& [name, meta] : graph.at("tensor_values").items()) {
     if (auto type = read_tensor_type(meta)) body.recorded_types.emplace(name, std::move(*type));
   }
+  forget_wrong_state_types(body);
   return body;
 }
 

@@ -1,0 +1,3 @@
+#pragma once
+
+#include <torch_tensorrt/torch_tensorrt.h>

@@ -1,0 +1,11 @@
+// Puts engines in the place of a specialised graph's nodes.
+#pragma once
+
+#include "term.hpp"
+
+namespace cupola::bridge {
+
+// The engines become attributes of `module`.
+void insert_engines(Specialised& method, jit::Module& module, const ts::CompileSpec& spec, c10::Device device);
+
+}  // namespace cupola::bridge

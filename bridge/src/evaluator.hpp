@@ -1,0 +1,46 @@
+// Runs a frozen graph on example inputs. What is the same for all inputs is folded, and the rest is written down.
+#pragma once
+
+#include <torch/csrc/jit/ir/alias_analysis.h>
+
+#include "term.hpp"
+
+namespace cupola::bridge {
+
+class Evaluator {
+ public:
+  Evaluator(const std::shared_ptr<jit::Graph>& source, Specialised& out) : aliases_(source), out_(out) {}
+
+  Terms run(jit::Block* block, const Terms& arguments);
+
+ private:
+  TermRef term_of(jit::Value* value) const;
+  Terms evaluate(jit::Node* node, const Terms& inputs);
+
+  // control_flow.cpp
+  Terms branch(jit::Node* node, const TermRef& condition);
+  Terms loop(jit::Node* node, Terms inputs);
+  Terms keep_loop(jit::Node* node, const Terms& inputs);
+  jit::Node* start_control_flow(jit::Node* node, const Terms& inputs);
+  Terms run_inside(jit::Block* source, jit::Block* target, const Terms& arguments);
+  void require(const TermRef& condition, bool expected, jit::Node* source);
+
+  // folding.cpp. Each gives nothing for a node that it cannot fold.
+  std::optional<Terms> fold_container(jit::Node* node, const Terms& inputs);
+  TermRef fold_query(jit::Node* node, const Terms& inputs);
+  TermRef number_in_result(jit::Node* node, const Terms& inputs);
+  TermRef size_of(const TermRef& tensor, int64_t axis);
+  TermRef compute(c10::Symbol op, const Terms& numbers);
+
+  // evaluator.cpp
+  Terms apply(jit::Node* node, const Terms& inputs);
+  std::optional<jit::Stack> run_on_examples(jit::Node* node, const Terms& inputs) const;
+  TermRef unpack(jit::Value* list, const c10::IValue& example, Varies varies);
+
+  jit::AliasDb aliases_;
+  Specialised& out_;
+  std::unordered_map<jit::Value*, TermRef> terms_;
+  int depth_ = 0;  // of blocks that may not run
+};
+
+}  // namespace cupola::bridge

@@ -1,0 +1,137 @@
+#include "spec.hpp"
+
+#include <ATen/Context.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/headeronly/version.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+namespace cupola {
+namespace {
+
+// In the order of DataType::Value.
+constexpr c10::ScalarType kScalarTypes[] = {at::kLong, at::kDouble, at::kFloat, at::kHalf,
+                                            at::kChar, at::kInt,    at::kBool,  at::kBFloat16};
+
+bool has_gpu() {
+  return c10::impl::hasDeviceGuardImpl(at::kCUDA) && c10::impl::VirtualGuardImpl(at::kCUDA).deviceCount() > 0;
+}
+
+c10::Device gpu(int64_t index) {
+  if (!has_gpu() || index < 0 || index >= c10::impl::VirtualGuardImpl(at::kCUDA).deviceCount()) {
+    throw Error(CUPOLA_UNAVAILABLE, c10::str("libtorch has no GPU ", index, "; link its CUDA build, or ask for kCPU"));
+  }
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+}  // namespace
+
+DataType::DataType(c10::ScalarType type)
+    : value_(static_cast<Value>(std::ranges::find(kScalarTypes, type) - kScalarTypes)) {
+  if (value_ == kUnknown) throw Error(CUPOLA_UNSUPPORTED, c10::str("DataType has no value for ", type));
+}
+
+c10::ScalarType DataType::scalar_type() const {
+  if (value_ == kUnknown) throw Error(CUPOLA_INVALID_ARGUMENT, "DataType::kUnknown is not a type");
+  return kScalarTypes[value_];
+}
+
+TensorFormat::TensorFormat(c10::MemoryFormat format)
+    : value_(format == c10::MemoryFormat::ChannelsLast ? kChannelsLast : kContiguous) {}
+
+Input::Input(const at::Tensor& example)
+    : Input(example.sizes(), example.scalar_type(), example.suggest_memory_format()) {}
+
+Input::Input(const Shape& min, const Shape& opt, const Shape& max, Type dtype, Domain domain, TensorFormat format)
+    : min_shape(min), opt_shape(opt), max_shape(max), dtype(dtype), format(format), tensor_domain(std::move(domain)) {
+  bridge::check_input(*this);
+}
+
+void set_device(int gpu_id) {
+  const c10::Device device = gpu(gpu_id);
+  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
+}
+
+std::string get_build_info() { return c10::str("Cupola ", cupola_version(), ", built for libtorch ", TORCH_VERSION); }
+
+void dump_build_info() { std::cout << get_build_info() << '\n'; }
+
+namespace bridge {
+
+void check_input(const Input& input) {
+  const auto require = [&](bool holds, const char* need) {
+    if (holds) return;
+    throw Error(CUPOLA_INVALID_ARGUMENT,
+                c10::str("the Input of shapes ", c10::IntArrayRef(input.min_shape), ", ",
+                         c10::IntArrayRef(input.opt_shape), ", ", c10::IntArrayRef(input.max_shape), " needs ", need));
+  };
+  const size_t rank = input.opt_shape.size();
+  require(input.min_shape.size() == rank && input.max_shape.size() == rank, "one rank for min, opt and max");
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const int64_t min = input.min_shape[axis], opt = input.opt_shape[axis];
+    require(0 <= min && min <= opt && opt <= input.max_shape[axis], "0 <= min <= opt <= max on each axis");
+  }
+  require(input.format == TensorFormat::kContiguous || rank == 4, "four axes to be channels-last");
+  require(input.tensor_domain.size() == 2 && input.tensor_domain[0] < input.tensor_domain[1],
+          "a tensor_domain of {low, high}");
+}
+
+c10::Device choose_device(const Device& asked, std::optional<c10::Device> weights) {
+  using Type = Device::DeviceType;
+  if (asked.device_type == Type::kDLA) throw Error(CUPOLA_UNSUPPORTED, "Cupola cannot run on a DLA; ask for kGPU");
+  if (asked.device_type == Type::kAuto && asked.gpu_id == 0) {
+    return weights ? *weights : has_gpu() ? c10::impl::VirtualGuardImpl(at::kCUDA).getDevice() : at::kCPU;
+  }
+  const c10::Device device = asked.device_type == Type::kCPU ? at::kCPU : gpu(asked.gpu_id);
+  if (weights && *weights != device) {
+    throw Error(CUPOLA_INVALID_ARGUMENT, c10::str("the spec asks for ", device, ", but the module is on ", *weights,
+                                                  "; move it with to() first"));
+  }
+  return device;
+}
+
+Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
+  if (spec.ptq_calibrator || spec.enabled_precisions.contains(DataType::kChar)) {
+    throw Error(CUPOLA_UNSUPPORTED, "Cupola has no INT8 calibration yet; run the model in float16 or bfloat16");
+  }
+  Settings settings = settings_on(device);
+  const auto set = [&](const char* name, const nlohmann::json& value) { settings.set(name, value.dump()); };
+  // The core warns of, or refuses, any value of these, so only a changed one goes to it.
+  const auto set_if_changed = [&]<class T>(const char* name, T ts::CompileSpec::*field) {
+    if (spec.*field != ts::CompileSpec().*field) set(name, spec.*field);
+  };
+  std::vector<std::string> precisions, operators;
+  for (const DataType type : spec.enabled_precisions)
+    precisions.emplace_back(cupola_dtype_name(to_cupola(type.scalar_type())));
+  for (std::string name : spec.torch_executed_ops) {
+    if (const size_t colons = name.find("::"); colons != name.npos) name.replace(colons, 2, ".");
+    operators.push_back(std::move(name));
+  }
+  set("enabled_precisions", precisions);
+  set("torch_executed_ops", operators);
+  set("torch_executed_modules", spec.torch_executed_modules);
+  set("disable_tf32", spec.disable_tf32);
+  set("allow_tf32_conv", at::globalContext().allowTF32CuDNN(at::Float32Op::CONV));
+  set("allow_tf32_matmul", at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+                               at::Float32Precision::TF32);
+  set("debug", spec.debug);
+  set("workspace_size", spec.workspace_size);
+  set("require_full_compilation", spec.require_full_compilation);
+  set("min_block_size", spec.min_block_size);
+  if (spec.capability != EngineCapability::kSTANDARD) {
+    set("engine_capability", spec.capability == EngineCapability::kSAFETY ? "safety" : "dla_standalone");
+  }
+  set_if_changed("sparse_weights", &ts::CompileSpec::sparse_weights);
+  set_if_changed("refit", &ts::CompileSpec::refit);
+  set_if_changed("truncate_long_and_double", &ts::CompileSpec::truncate_long_and_double);
+  set_if_changed("allow_shape_tensors", &ts::CompileSpec::allow_shape_tensors);
+  set_if_changed("num_avg_timing_iters", &ts::CompileSpec::num_avg_timing_iters);
+  set_if_changed("dla_sram_size", &ts::CompileSpec::dla_sram_size);
+  set_if_changed("dla_local_dram_size", &ts::CompileSpec::dla_local_dram_size);
+  set_if_changed("dla_global_dram_size", &ts::CompileSpec::dla_global_dram_size);
+  return settings;
+}
+
+}  // namespace bridge
+}  // namespace cupola

@@ -1,0 +1,313 @@
+#include <ATen/ATen.h>
+#include <gmock/gmock.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/custom_class.h>
+#include <torch_tensorrt/logging.h>
+#include <torch_tensorrt/torch_tensorrt.h>
+
+#include <thread>
+
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+using torch::jit::Module;
+using torchtrt::Input;
+using torchtrt::ts::CompileSpec;
+using Arguments = std::vector<c10::IValue>;
+
+const std::string kFolder = CUPOLA_MODELS "/";
+const Input kMatrix({3, 3}), kRows({1, 3}, {2, 3}, {9, 3});
+
+Module script(const std::string& source) {
+  at::manual_seed(0);
+  Module module("Model");
+  module.register_parameter("w", at::randn({3, 3}), false);
+  module.define(source);
+  return module;
+}
+
+CompileSpec spec_of(std::vector<Input> inputs, bool whole) {
+  CompileSpec spec(std::move(inputs));
+  spec.device.device_type = torchtrt::Device::DeviceType::kCPU;
+  spec.require_full_compilation = whole;
+  spec.min_block_size = 1;
+  return spec;
+}
+
+Module compiled(const Module& module, const CompileSpec& spec) {
+  std::stringstream file;
+  torchtrt::ts::compile(module, spec).save(file);
+  return torch::jit::load(file);
+}
+
+int count_in_graph(const Module& module, const std::string& text) {
+  const std::string graph = module.get_method("forward").graph()->toString(false);
+  int count = 0;
+  for (size_t at = graph.find(text); at != graph.npos; at = graph.find(text, at + 1)) ++count;
+  return count;
+}
+
+void expect_same(const c10::IValue& got, const c10::IValue& expected) {
+  ASSERT_EQ(got.tagKind(), expected.tagKind());
+  if (got.isTensor()) {
+    const at::Tensor &a = got.toTensor(), &b = expected.toTensor();
+    ASSERT_EQ(a.sizes(), b.sizes());
+    ASSERT_EQ(a.dtype(), b.dtype());
+    EXPECT_LE((a - b).abs().max().item<double>(), 1e-3 * b.abs().max().item<double>());
+  } else if (got.isTuple() || got.isList()) {
+    const auto items = [](const c10::IValue& x) {
+      return x.isList() ? x.toListRef() : x.toTupleRef().elements().asArrayRef();
+    };
+    ASSERT_EQ(items(got).size(), items(expected).size());
+    for (size_t i = 0; i < items(got).size(); ++i) expect_same(items(got)[i], items(expected)[i]);
+  } else {
+    EXPECT_EQ(got, expected);
+  }
+}
+
+// Also compares what the calls leave in their arguments.
+void expect_matches(Module fast, Module original, const std::vector<Arguments>& calls) {
+  const c10::NoGradGuard no_grad;
+  for (const Arguments& call : calls) {
+    const auto copy = [](const c10::IValue& argument) { return argument.deepcopy(); };
+    const Arguments ours = c10::fmap(call, copy), theirs = c10::fmap(call, copy);
+    expect_same(fast.forward(ours), original.forward(theirs));
+    for (size_t i = 0; i < call.size(); ++i) expect_same(ours[i], theirs[i]);
+  }
+}
+
+// Compiles for one shape and then for a range, and returns the second.
+Module expect_compiles(const std::string& source, bool whole) {
+  const Module module = script(source);
+  const at::Tensor x = at::rand({3, 3});
+  expect_matches(compiled(module, spec_of({kMatrix}, whole)), module, {{x}, {-x}});
+  const Module fast = compiled(module, spec_of({kRows}, whole));
+  expect_matches(fast, module, {{x}, {-x}, {at::randn({1, 3})}, {at::randn({9, 3})}});
+  return fast;
+}
+
+template <class Function>
+void expect_error(Function function, const std::string& text) {
+  EXPECT_THAT(function, ThrowsMessage<std::exception>(HasSubstr(text)));
+}
+
+TEST(Models, ImageClassifiersCompileWhole) {
+  const Input fixed({2, 3, 64, 64}), ranged({1, 3, 64, 64}, {2, 3, 64, 64}, {4, 3, 96, 96});
+  for (const char* name : {"resnet_scripted", "resnet_traced", "efficientnet_scripted", "efficientnet_traced"}) {
+    SCOPED_TRACE(name);
+    const Module model = torch::jit::load(kFolder + name + ".pt");
+    expect_matches(torchtrt::ts::compile(model, spec_of({fixed}, true)), model, {{at::randn({2, 3, 64, 64})}});
+    expect_matches(torchtrt::ts::compile(model, spec_of({ranged}, true)), model,
+                   {{at::randn({1, 3, 64, 64})}, {at::randn({3, 3, 72, 96})}});
+  }
+}
+
+TEST(Models, LstmCompilesWhole) {
+  for (const char* name : {"lstm_scripted.pt", "lstm_traced.pt"}) {
+    const Module model = torch::jit::load(kFolder + name);
+    expect_matches(compiled(model, spec_of({Input({2, 5, 8})}, true)), model, {{at::randn({2, 5, 8})}});
+    expect_matches(compiled(model, spec_of({Input({1, 5, 8}, {2, 5, 8}, {6, 5, 8})}, true)), model,
+                   {{at::randn({1, 5, 8})}, {at::randn({6, 5, 8})}});
+    expect_matches(torchtrt::ts::compile(kFolder + "lstm.pt2", spec_of({}, true)), model, {{at::randn({2, 5, 8})}});
+  }
+}
+
+TEST(Models, TracedBertCompilesWhole) {
+  const Module model = torch::jit::load(kFolder + "bert_traced.pt");
+  const auto call = [](int64_t batch, int64_t length) -> Arguments {
+    const at::Tensor mask = at::ones({batch, length}, at::kLong);
+    mask[0][-1] = 0;
+    return {at::randint(100, {batch, length}, at::kLong), mask};
+  };
+  const Input fixed({2, 6}, at::kLong), ranged({1, 2}, {2, 6}, {4, 32}, torchtrt::DataType::kLong);
+  expect_matches(compiled(model, spec_of({fixed, fixed}, true)), model, {call(2, 6)});
+  expect_matches(compiled(model, spec_of({ranged, ranged}, true)), model, {call(1, 3), call(4, 32)});
+}
+
+TEST(Models, CanBeLeftToTorchScriptByOperatorOrModule) {
+  const Module model = torch::jit::load(kFolder + "lstm_scripted.pt");
+  CompileSpec by_operator = spec_of({Input({2, 5, 8})}, false), by_module = by_operator;
+  by_operator.torch_executed_ops = {"aten::linear"};
+  by_module.torch_executed_modules = {"torch.nn.modules.linear.Linear"};
+  for (const CompileSpec& spec : {by_operator, by_module}) {
+    const Module fast = compiled(model, spec);
+    EXPECT_EQ(count_in_graph(fast, "aten::linear"), 1);
+    EXPECT_EQ(count_in_graph(fast, "aten::lstm"), 0);
+    expect_matches(fast, model, {{at::randn({2, 5, 8})}});
+  }
+}
+
+TEST(Folding, ListsSizesBranchesAndLoops) {
+  const Module fast = expect_compiles(R"(
+def forward(self, x, scale: float = 2.0, bias: Optional[Tensor] = None):
+    assert x.size(0) < 100
+    parts = [x]
+    same = parts
+    for i in range(x.size(1)):
+        if i % 2 == 0 and x.dim() == 2:
+            same.append(parts[-1] @ self.w * scale)
+    n = 1
+    while n < 5:
+        n *= 2
+    if bias is not None:
+        x = x + bias
+    a, b, c = x.unbind(1)
+    y = torch.zeros(x.size(0) * 3, dtype=7)
+    y += torch.cat(parts[1:], 1).view(-1)[::2] / x.numel()
+    return y, [a * n, c], len(parts)
+)",
+                                      true);
+  EXPECT_EQ(count_in_graph(fast, "execute_engine"), 1);
+}
+
+TEST(Folding, WritesReachTheCaller) {
+  expect_compiles("def forward(self, x):\n  x[0].mul_(2)\n  return x @ self.w\n", true);
+}
+
+TEST(Fallback, EnginesSurroundAnUnsupportedOperator) {
+  const std::string source =
+      "def forward(self, x):\n  return (torch.special_i1((x @ self.w).tanh()) @ self.w).t(), x.size(0)\n";
+  const Module fast = expect_compiles(source, false);
+  EXPECT_EQ(count_in_graph(fast, "aten::special_i1"), 1);
+  EXPECT_EQ(count_in_graph(fast, "aten::matmul"), 0);
+  EXPECT_FALSE(torchtrt::ts::check_method_operator_support(script(source), "forward"));
+  expect_error([&] { compiled(script(source), spec_of({kMatrix}, true)); }, "special_i1");
+}
+
+TEST(Fallback, EnginesRunInsideBranchesAndLoops) {
+  const Module fast = expect_compiles(R"(
+def forward(self, x):
+    y = x @ self.w
+    if bool(x.sum() > 0):
+        y = (y @ self.w).sin()
+    else:
+        y.mul_(3)
+    while bool(y.abs().max() < 50):
+        y = (y @ self.w).abs() + y.abs() * 2 + 1
+    return y @ self.w
+)",
+                                      false);
+  EXPECT_EQ(count_in_graph(fast, "prim::Loop"), 1);
+  EXPECT_EQ(count_in_graph(fast, "aten::matmul"), 0);
+}
+
+TEST(Fallback, ShapesAndListsMayFollowTheData) {
+  expect_compiles(R"(
+def forward(self, x):
+    found = [x.sum()]
+    y = x
+    for i in range(int((x > 0).sum()) % 4):
+        found.append(x.max() * i)
+        y = y.unsqueeze(0)
+    z = x
+    if x.size(0) > 2:
+        z = torch.cat([x, x])
+    return torch.stack(found), y.dim(), len(found), x[x > 0].size(0), z * z.size(0)
+)",
+                  false);
+}
+
+TEST(Fallback, KeepsAssertionsOnData) {
+  const Module module = script("def forward(self, x):\n  assert bool(x.min() > 0), 'negative'\n  return x @ self.w\n");
+  Module fast = compiled(module, spec_of({kMatrix}, false));
+  expect_matches(fast, module, {{at::ones({3, 3})}});
+  expect_error([&] { fast.forward({-at::ones({3, 3})}); }, "negative");
+}
+
+TEST(Interface, TakesTuplesAndListsAndKeepsOtherMethods) {
+  const Module module = script(R"(
+def forward(self, pair: Tuple[Tensor, Tensor], rest: List[Tensor]):
+    return pair[0] @ self.w - pair[1] * torch.stack(rest).sum(0)
+def weight(self):
+    return self.w
+)");
+  const at::Tensor a = at::randn({3, 3}), b = at::randn({3, 3});
+  torchtrt::register_with_torch();
+  const c10::IValue input(c10::make_intrusive<Input>(kMatrix)), list(std::vector{a, b, a});
+  CompileSpec spec = spec_of({}, true);
+  spec.graph_inputs.input_signature = std::tuple(c10::IValue(std::tuple(input, input)), list);
+  Module fast = compiled(module, spec);
+  expect_matches(fast, module, {{std::tuple(b, a), list}});
+  expect_same(fast.run_method("weight"), module.attr("w"));
+  EXPECT_EQ(count_in_graph(module, "execute_engine"), 0);
+}
+
+TEST(Interface, ConvertsAndEmbedsEngines) {
+  const Module module = script("def forward(self, a, b):\n  return a @ self.w - b\n");
+  EXPECT_TRUE(torchtrt::ts::check_method_operator_support(module, "forward"));
+  const CompileSpec spec = spec_of({kMatrix, kMatrix}, true);
+  const std::string engine = torchtrt::ts::convert_method_to_trt_engine(module, "forward", spec);
+  const at::Tensor a = at::randn({3, 3}), b = at::randn({3, 3});
+  expect_matches(torchtrt::ts::embed_engine_in_new_module(engine, spec.device), module, {{a, b}});
+  expect_same(torchtrt::ts::embed_engine_in_new_module(engine, spec.device, {"b", "a"}).forward({b, a}),
+              Module(module).forward({a, b}));
+  expect_error([&] { torchtrt::ts::embed_engine_in_new_module(engine, spec.device, {"a", "c"}); }, "(a, b)");
+}
+
+TEST(Interface, NamesWhatIsWrong) {
+  const Module module = script("def forward(self, x):\n  assert x.size(0) < 5\n  return x @ self.w\n");
+  const auto refuses = [&](const CompileSpec& spec, const char* text) {
+    expect_error([&] { compiled(module, spec); }, text);
+  };
+  refuses(spec_of({}, true), "too few");
+  refuses(spec_of({kMatrix, kMatrix}, true), "too many");
+  refuses(spec_of({Input({3, 4})}, true), "aten::matmul");
+  refuses(spec_of({Input({7, 3})}, true), "raises");
+  CompileSpec spec = spec_of({kMatrix}, true);
+  spec.enabled_precisions = {at::kChar};
+  refuses(spec, "INT8");
+  spec.device.device_type = torchtrt::Device::DeviceType::kDLA;
+  refuses(spec, "DLA");
+  expect_error([] { Input({4, 3}, {2, 3}, {9, 3}); }, "min <= opt");
+  Module fast = compiled(module, spec_of({kRows}, true));
+  expect_error([&] { fast.forward({at::ones({7, 3})}); }, "x.size(0) < 5");
+  expect_error([&] { fast.forward({at::ones({2, 3}, at::kInt)}); }, "int32");
+  expect_error(
+      [] { compiled(script("def forward(self, x):\n  self.w += x\n  return self.w\n"), spec_of({kMatrix}, false)); },
+      "attribute 'w'");
+}
+
+TEST(Interface, TakesEachFormOfSpec) {
+  const Module module = script("def forward(self, x):\n  return x @ self.w\n");
+  const at::Tensor x = at::randn({2, 3});
+  const std::vector<std::vector<int64_t>> shapes = {{2, 3}};
+  const std::vector<c10::IntArrayRef> sizes = {x.sizes()};
+  for (CompileSpec spec : {CompileSpec(shapes), CompileSpec(sizes), CompileSpec({Input(x)}), CompileSpec({kRows}),
+                           CompileSpec({Input(shapes[0], at::kFloat, at::MemoryFormat::Contiguous)}),
+                           CompileSpec({Input(x.sizes(), torchtrt::DataType::kFloat, {-1., 1.})})}) {
+    spec.device.device_type = torchtrt::Device::DeviceType::kCPU;
+    expect_matches(compiled(module, spec), module, {{x}});
+  }
+}
+
+TEST(Interface, InputsHaveTheTypeOfTheWeights) {
+  Module module = script("def forward(self, x):\n  return x * self.w\n");
+  CompileSpec spec = spec_of({kMatrix}, true);
+  spec.enabled_precisions = {at::kHalf};
+  expect_error([&] { compiled(module, spec); }, "float16");
+  module.to(at::kHalf);
+  expect_matches(compiled(module, spec), module, {{at::randn({3, 3}, at::kHalf)}});
+}
+
+TEST(Interface, Logs) {
+  namespace logging = torchtrt::logging;
+  logging::set_logging_prefix("ours ");
+  logging::set_reportable_log_level(logging::Level::kWARNING);
+  testing::internal::CaptureStderr();
+  logging::log(logging::kINFO, "hidden");
+  logging::log(logging::kERROR, "shown");
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "ours error: shown\n");
+}
+
+// The project in loader/ runs the file.
+TEST(Registration, MayBeRepeatedFromThreads) {
+  { const std::jthread a(torchtrt::register_with_torch), b(torchtrt::register_with_torch); }
+  const Module module =
+      script("def forward(self, x):\n  y = x * 3\n  if bool(y.sum() > 0):\n    y = y + 1\n  return y\n");
+  const Module fast = compiled(module, spec_of({kMatrix}, false));
+  EXPECT_EQ(count_in_graph(fast, "aten::mul"), 0);
+  fast.save(kFolder + "compiled.pt");
+}
+
+}  // namespace

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.25)
+project(Loader LANGUAGES CXX)
+
+find_package(torchtrt REQUIRED)
+add_executable(loader main.cpp)
+target_link_libraries(loader PRIVATE torchtrt)
+if(NOT MSVC)
+  target_compile_options(loader PRIVATE -ffunction-sections -fdata-sections)
+  target_link_options(loader PRIVATE "LINKER:--as-needed,--gc-sections")
+endif()
