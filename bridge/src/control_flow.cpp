@@ -86,10 +86,15 @@ Terms Evaluator::branch(jit::Node* node, const TermRef& condition) {
   jit::Node* kept = start_control_flow(node, {condition});
   const Terms a = run_inside(node->blocks()[0], kept->addBlock(), {});
   const Terms b = run_inside(node->blocks()[1], kept->addBlock(), {});
-  const bool a_raises = always_raises(kept->blocks()[0]), b_raises = always_raises(kept->blocks()[1]);
+  // What a branch gives after an exception, or for a variable that it has not set, is never read.
+  const auto is_unread = [&](size_t branch, size_t output) {
+    const jit::Block* block = kept->blocks()[branch];
+    return always_raises(block) || block->outputs()[output]->node()->kind() == c10::prim::Uninitialized;
+  };
   Terms results;
   for (size_t i = 0; i < a.size(); ++i) {
-    results.push_back(variable_like(out_, kept->output(i), either(a_raises ? *b[i] : *a[i], b_raises ? *a[i] : *b[i])));
+    const Term like = either(is_unread(0, i) ? *b[i] : *a[i], is_unread(1, i) ? *a[i] : *b[i]);
+    results.push_back(variable_like(out_, kept->output(i), like));
   }
   return results;
 }

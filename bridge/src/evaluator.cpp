@@ -69,8 +69,9 @@ Terms Evaluator::evaluate(jit::Node* node, const Terms& inputs) {
                                                   inputs[0]->example.value_or(""), "\n", node->sourceRange().str()));
   }
   if ((kind == c10::prim::GetAttr || kind == c10::prim::SetAttr) && node->input(0)->type()->is_module()) {
-    throw Error(CUPOLA_UNSUPPORTED, "the module changes its attribute '" + node->s(c10::attr::name) +
-                                        "', which compiled TorchScript cannot do yet; pass it in and return it");
+    throw Error(CUPOLA_UNSUPPORTED,
+                "libtorch cannot freeze the attribute '" + node->s(c10::attr::name) +
+                    "', as the module may change it. Pass state in and return it, or trace the module");
   }
   if (kind == c10::prim::PythonOp || !node->blocks().empty()) {
     throw Error(CUPOLA_UNSUPPORTED,
@@ -86,7 +87,8 @@ Terms Evaluator::evaluate(jit::Node* node, const Terms& inputs) {
 
 std::optional<jit::Stack> Evaluator::run_on_examples(jit::Node* node, const Terms& inputs) const {
   const jit::Operator* op = node->maybeOperator();
-  if (!op || (node->hasSideEffects() && node->outputs().empty())) return std::nullopt;
+  if (!op || node->kind() == c10::prim::Uninitialized || (node->hasSideEffects() && node->outputs().empty()))
+    return std::nullopt;
   jit::Stack stack;
   for (const TermRef& input : inputs) {
     const auto example = example_of(*input);

@@ -139,6 +139,9 @@ TermRef Evaluator::fold_query(jit::Node* node, const Terms& inputs) {
     return constant(std::ranges::all_of(inputs, is_none) == (kind == c10::aten::__is__));
   }
   if (!self->is_tensor()) return nullptr;
+  if ((kind == c10::aten::__is__ || kind == c10::aten::__isnot__) && self == inputs[1]) {
+    return constant(kind == c10::aten::__is__);
+  }
   if (self->number && kOfNumber.contains(kind.toQualString())) return self->number;
   if (kOfType.contains(kind.toQualString()) ||
       (kind == c10::Symbol::aten("numel") && variation_of(*self) == Varies::Never)) {

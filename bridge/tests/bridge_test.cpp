@@ -208,6 +208,22 @@ def forward(self, x):
                   false);
 }
 
+TEST(Fallback, FollowsEarlyReturns) {
+  const Module fast = expect_compiles(R"(
+def forward(self, x):
+    y = x @ self.w
+    if bool(x.sum() > 0):
+        if bool(x.max() > 2):
+            return y
+        z = y * 2
+    else:
+        return y + 1
+    return z.sin()
+)",
+                                      false);
+  EXPECT_EQ(count_in_graph(fast, "aten::matmul"), 0);
+}
+
 TEST(Fallback, KeepsAssertionsOnData) {
   const Module module = script("def forward(self, x):\n  assert bool(x.min() > 0), 'negative'\n  return x @ self.w\n");
   Module fast = compiled(module, spec_of({kMatrix}, false));
