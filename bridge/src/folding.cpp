@@ -125,8 +125,10 @@ TermRef Evaluator::fold_query(jit::Node* node, const Terms& inputs) {
       "aten::is_complex", "aten::element_size"};
   static const std::set<std::string_view> kOfNumber = {"aten::Int", "aten::IntImplicit", "aten::ScalarImplicit",
                                                        "aten::item"};
-  if (inputs.empty()) return nullptr;
   const c10::Symbol kind = node->kind();
+  // An engine computes in the module's own types.
+  if (std::string_view(kind.toQualString()).starts_with("aten::is_autocast_")) return constant(false);
+  if (inputs.empty()) return nullptr;
   const TermRef& self = inputs[0];
   const auto is_known = [](const TermRef& term) { return term->example || term->items; };
   const auto is_none = [](const TermRef& term) { return term->example && term->example->isNone(); };
@@ -173,6 +175,8 @@ TermRef Evaluator::number_in_result(jit::Node* node, const Terms& inputs) {
   if (inputs.size() != 3 || !inputs[2]->is_constant()) return nullptr;
   if (kind == c10::aten::div && *inputs[2]->example == c10::IValue("floor"))
     return compute(c10::aten::floordiv, {a, b});
+  if (kind == c10::aten::div && *inputs[2]->example == c10::IValue("trunc"))
+    return compute(c10::aten::Int, {compute(kind, {a, b})});
   if (integer_of(inputs[2]) != 1) return nullptr;
   if (kind == c10::aten::rsub) return compute(c10::aten::sub, {b, a});
   return kind == c10::aten::add || kind == c10::aten::sub ? compute(kind, {a, b}) : nullptr;

@@ -113,6 +113,12 @@ TEST(Models, LstmCompilesWhole) {
   }
 }
 
+TEST(Models, TracedAttentionCompilesWhole) {
+  const Module model = torch::jit::load(kFolder + "attention_traced.pt");
+  expect_matches(compiled(model, spec_of({Input({1, 2, 8}, {2, 5, 8}, {6, 9, 8})}, true)), model,
+                 {{at::randn({1, 9, 8})}, {at::randn({6, 2, 8})}});
+}
+
 TEST(Models, TracedBertCompilesWhole) {
   const Module model = torch::jit::load(kFolder + "bert_traced.pt");
   const auto call = [](int64_t batch, int64_t length) -> Arguments {
