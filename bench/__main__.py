@@ -58,6 +58,7 @@ def _parse() -> argparse.Namespace:
         parser.error(f"{unknown[0]} is not a peer here; those for {options.device} are {', '.join(usable)}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
+    options.ends_at = time.time() + options.deadline
     options.jobs = min(len(options.cases), options.jobs or os.cpu_count() or 1)
     if options.calls < 1 or options.jobs < 1:
         parser.error("--calls and --jobs must be positive")

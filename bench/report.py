@@ -32,7 +32,8 @@ def speed_up(result: Result) -> float | None:
 
 
 def geometric_means(results: dict[str, Result], suites: dict[str, list[str]]) -> dict[str, float]:
-    """Only for suites in which every case has a speed-up."""
+    """Only for suites in which every case has a speed-up, and a figure for every peer that was asked for."""
+    results = {name: r for name, r in results.items() if all("ms" in peer for peer in r.get("peers", {}).values())}
     ratios = {suite: [speed_up(results.get(name, {})) or 0.0 for name in names] for suite, names in suites.items()}
     return {suite: statistics.geometric_mean(values) for suite, values in ratios.items() if all(values)}
 

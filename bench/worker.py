@@ -21,6 +21,7 @@ from bench.turns import Turns
 from bench.zoo import CASES
 
 _BUFFERS = 4
+_SECONDS_FOR_TIMING = 30
 
 
 class Measurement:
@@ -29,7 +30,8 @@ class Measurement:
         self.device: str = options.device
         dtype = options.dtype or ("float32" if self.device == "cpu" else str(self.case.dtype).removeprefix("torch."))
         self.dtype: torch.dtype = getattr(torch, dtype)
-        self.result: dict[str, Any] = {"shape": self.case.shape, "dtype": dtype, "cupola": {}, "peers": {}}
+        self.result: dict[str, Any] = {"shape": self.case.shape, "dtype": dtype, "cupola": {}}
+        self.result["peers"] = {peer: {} for peer in options.peers}
         self.compiled: cupola.CompiledModule | None = None
 
     def write(self) -> None:
@@ -118,7 +120,7 @@ class Measurement:
         path.unlink()
 
     def prepare_peer(self, name: str) -> Any:
-        entry = self.result["peers"].setdefault(name, {})
+        entry = self.result["peers"][name]
         with self.recording(entry, "compile"):
             return self.timed(entry, "compile_s", lambda: PEERS[name].prepare(self.model, self.buffers))
         return None
@@ -162,7 +164,9 @@ class Measurement:
 
         # A slow peer comes late, so that its deadline, which ends the process, loses no other figure.
         for name in slow:
-            with turns.together(options.peer_deadline):
+            # No peer is timed while another compiles, so the slowest must give up before the whole run does.
+            time_left = max(options.ends_at - time.time() - _SECONDS_FOR_TIMING, 1)
+            with turns.together(min(options.peer_deadline, time_left)):
                 function = self.prepare_peer(name)
             with turns.alone():
                 self.measure_peer(name, function)

@@ -4,6 +4,10 @@ function(cupola_enable_warnings target)
   else()
     target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
   endif()
+  # GCC 12 warns wrongly about adding a literal to a string.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE -Wno-restrict)
+  endif()
 endfunction()
 
 # Makes the static library cupola_<name> from the current folder's sources. The other arguments are what it links.

@@ -34,4 +34,5 @@ def test_a_wrong_answer_has_no_speed_up():
     wrong = right | {"cupola": {"ms": 1.0, "accuracy": {"problem": "output is wrong"}}}
     results = {"right": right, "wrong": wrong}
     assert report.geometric_means(results, {"one": ["right"], "both": ["right", "wrong"]}) == {"one": 2.0}
+    assert report.geometric_means({"right": right | {"peers": {"a": {"ms": 4.0}, "b": {}}}}, {"one": ["right"]}) == {}
     assert "FAILED wrong: output is wrong" in report.table(results, ["a", "b"], {})
