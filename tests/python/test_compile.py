@@ -204,7 +204,10 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
     assert "\rcupola: checking" in capsys.readouterr().err
 
 
-def test_ctrl_c_stops_a_compile(monkeypatch):
+def test_ctrl_c_stops_a_compile(monkeypatch, request):
+    # A process that a shell starts in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     report, answers = _progress.Progress.report, []
 
     def interrupt(self, *arguments):

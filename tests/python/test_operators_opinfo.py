@@ -6,6 +6,7 @@ A seeded share of the entries runs by default. CUPOLA_ALL_SAMPLES=1 runs all sam
 import os
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -73,7 +74,9 @@ def problems_of(entry, samples, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool], ids=str)
 def test_samples_match_or_are_refused(device, dtype):
     pytest.importorskip("expecttest")
-    from torch.testing._internal.common_methods_invocations import op_db
+    # Importing it would forbid every later test in this process to set cuDNN's flags.
+    with mock.patch("torch.backends.disable_global_flags"):
+        from torch.testing._internal.common_methods_invocations import op_db
 
     chance = random.Random(str(dtype))
     entries = [e for e in op_db if dtype in e.supported_dtypes(device) and not UNREPEATABLE.search(e.full_name)]
