@@ -39,18 +39,20 @@ struct Deleter {
 template <class T, void (*Destroy)(T*)>
 using Owner = std::unique_ptr<T, Deleter<T, Destroy>>;
 
+// A cupola_write_fn whose pointer is a std::string.
+inline int append(void* user, const char* bytes, size_t size) {
+  try {
+    static_cast<std::string*>(user)->append(bytes, size);
+    return 0;
+  } catch (const std::exception&) {
+    return 1;
+  }
+}
+
 // Calls a function whose last two arguments are a cupola_write_fn and its pointer.
 template <class Function, class... Arguments>
 std::string collect(Function function, Arguments... arguments) {
   std::string text;
-  const cupola_write_fn append = [](void* user, const char* bytes, size_t size) {
-    try {
-      static_cast<std::string*>(user)->append(bytes, size);
-      return 0;
-    } catch (const std::exception&) {
-      return 1;
-    }
-  };
   check(function(arguments..., append, &text));
   return text;
 }

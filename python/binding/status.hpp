@@ -1,9 +1,9 @@
 // Turns the C interface's statuses and text into Python's exceptions and strings.
 #pragma once
 
-#include <cupola/cupola.h>
 #include <nanobind/nanobind.h>
 
+#include <cupola/cupola.hpp>
 #include <string>
 
 namespace cupola::python {
@@ -38,15 +38,7 @@ void check_unlocked(const Call& call) {
 template <class Call>
 std::string collect(const Call& call) {
   std::string text;
-  const cupola_write_fn append = [](void* user, const char* bytes, size_t size) {
-    try {
-      static_cast<std::string*>(user)->append(bytes, size);
-      return 0;
-    } catch (const std::exception&) {
-      return 1;
-    }
-  };
-  check_unlocked([&] { return call(append, &text); });
+  check_unlocked([&] { return call(detail::append, &text); });
   return text;
 }
 

@@ -6,6 +6,7 @@
 
 #include "ir/dtype.hpp"
 #include "ir/op.hpp"
+#include "ir/rounding.hpp"
 
 namespace cupola::cpu {
 
@@ -59,8 +60,5 @@ const VectorRoutines& vector_routines();
 
 // What vector code falls back on for strides that it cannot use.
 Routine plain_copy_routine(size_t element_bytes);
-
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 }  // namespace cupola::cpu

@@ -32,7 +32,7 @@ struct MmaTiling {
   bool is_single_step(const AttentionCore& core) const { return core.k.shape[1].range().max <= step_keys(); }
 
   int shared_bytes(const AttentionCore& core) const {
-    const auto pitch = [](const Operand& operand) { return divide_up(operand.shape[3].constant(), 16) * 16 + 8; };
+    const auto pitch = [](const Operand& operand) { return tiles_for(operand.shape[3].constant(), 16) * 16 + 8; };
     const int staged_keys = step_keys() * (is_single_step(core) ? 1 : 2);
     const int operands = 2 * (rows() * pitch(core.q) + staged_keys * (pitch(core.k) + pitch(core.v)));
     return std::max(operands, 4 * key_warps * rows() * (pitch(core.v) + 2));
@@ -40,7 +40,7 @@ struct MmaTiling {
 };
 
 std::vector<MmaTiling> mma_tilings(const Problem& problem, const AttentionCore& core) {
-  const auto tiles_of_16 = [&](const Expr& size) { return std::max(1, divide_up(evaluate(size, problem.hints), 16)); };
+  const auto tiles_of_16 = [&](const Expr& size) { return std::max(1, tiles_for(evaluate(size, problem.hints), 16)); };
   const int query_tiles = tiles_of_16(core.q.shape[1]), key_tiles = tiles_of_16(core.k.shape[1]);
   // Wide heads leave few registers for scores, and need all 255 for each thread.
   const int64_t value_depth = core.v.shape[3].constant();
@@ -49,12 +49,12 @@ std::vector<MmaTiling> mma_tilings(const Problem& problem, const AttentionCore& 
   std::vector<MmaTiling> tilings;
   const auto offer = [&](int query_warps, int key_warps, int warp_tiles) {
     // As few warps and keys as cover the problem in the same number of blocks and steps.
-    query_warps = divide_up(query_tiles, divide_up(query_tiles, query_warps));
+    query_warps = tiles_for(query_tiles, tiles_for(query_tiles, query_warps));
     key_warps = std::min(key_warps, most_warps / query_warps);
     const int step_tiles =
-        divide_up(key_tiles, divide_up(key_tiles, key_warps * std::min(warp_tiles, most_warp_tiles)));
-    warp_tiles = divide_up(step_tiles, key_warps);
-    MmaTiling tiling{query_warps, divide_up(step_tiles, warp_tiles), 16 * warp_tiles};
+        tiles_for(key_tiles, tiles_for(key_tiles, key_warps * std::min(warp_tiles, most_warp_tiles)));
+    warp_tiles = tiles_for(step_tiles, key_warps);
+    MmaTiling tiling{query_warps, tiles_for(step_tiles, warp_tiles), 16 * warp_tiles};
     while (tiling.shared_bytes(core) > std::min(kSharedBudget, problem.gpu.max_shared_bytes)) {
       if (tiling.warp_keys > 16) {
         tiling.warp_keys -= 16;

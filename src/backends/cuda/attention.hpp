@@ -3,10 +3,12 @@
 
 #include "backends/cuda/tactics.hpp"
 #include "backends/cuda/template_kernel.hpp"
+#include "ir/rounding.hpp"
 
 namespace cupola::cuda {
 
-inline int divide_up(int64_t a, int64_t b) { return static_cast<int>((a + b - 1) / b); }
+// Tilings count in ints.
+inline int tiles_for(int64_t length, int64_t tile) { return static_cast<int>(divide_up(length, tile)); }
 
 // Halves from sm_80, in aligned heads of a fixed size up to 256.
 bool suits_tensor_cores(const Problem& problem, const AttentionCore& core);

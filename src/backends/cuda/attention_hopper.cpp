@@ -16,7 +16,7 @@ constexpr int kSpareBytes = 1024 + 256;
 constexpr int kReservedBytes = 1024;
 constexpr size_t kMostTactics = 5;
 
-int panels(const Operand& operand) { return divide_up(operand.shape[3].constant(), kPanelColumns); }
+int panels(const Operand& operand) { return tiles_for(operand.shape[3].constant(), kPanelColumns); }
 
 // The settings of kernels/attention_hopper.cuh.
 struct Tiling {
@@ -82,7 +82,7 @@ class HopperAttention : public CudaKernel {
     const int64_t items = evaluate(items_, sizes);
     if (items <= most_blocks_) return items;
     // Under a causal mask a head's items differ in cost, so each block should meet all kinds.
-    const int64_t kinds = core().attr.causal ? divide_up(evaluate(core().q.shape[1], sizes), tiling_.rows()) : 1;
+    const int64_t kinds = core().attr.causal ? tiles_for(evaluate(core().q.shape[1], sizes), tiling_.rows()) : 1;
     int64_t count = most_blocks_;
     while (std::gcd(count, kinds) > 1) --count;
     return count;
@@ -98,20 +98,20 @@ class HopperAttention : public CudaKernel {
 // The longest steps that fit in registers, and then the deepest rings that fit in shared memory and are of use.
 std::optional<Tiling> fit(const Problem& problem, const AttentionCore& core, int groups, int resident_blocks,
                           int longest_step) {
-  const int key_tiles = std::max(1, divide_up(evaluate(core.k.shape[1], problem.hints), 16));
+  const int key_tiles = std::max(1, tiles_for(evaluate(core.k.shape[1], problem.hints), 16));
   const int registers = std::min(255, 65536 / (kGroupThreads * groups * resident_blocks) / 8 * 8);
   const int shared = (problem.gpu.max_shared_bytes + kReservedBytes) / resident_blocks - kReservedBytes;
-  const int items = divide_up(evaluate(query_blocks(core, kGroupRows * groups), problem.hints),
+  const int items = tiles_for(evaluate(query_blocks(core, kGroupRows * groups), problem.hints),
                               problem.gpu.multiprocessors * resident_blocks);
   for (int step_tiles = longest_step / 16; step_tiles > 0; --step_tiles) {
-    const int steps = divide_up(key_tiles, step_tiles);
-    Tiling tiling{groups, resident_blocks, 16 * divide_up(key_tiles, steps)};
+    const int steps = tiles_for(key_tiles, step_tiles);
+    Tiling tiling{groups, resident_blocks, 16 * tiles_for(key_tiles, steps)};
     tiling.query_stages = std::clamp(items, 1, 2);
     tiling.stages = items > 1 || !tiling.is_single_step(core) ? 2 : 1;
     if (tiling.registers(core) > registers || tiling.shared_bytes(core) > shared) continue;
     const int useful_stages = std::min(std::min(items, 3) * steps, 6);
     for (Tiling deeper = tiling; ++deeper.stages <= useful_stages;) {
-      deeper.query_stages = std::max(tiling.query_stages, divide_up(deeper.stages, steps));
+      deeper.query_stages = std::max(tiling.query_stages, tiles_for(deeper.stages, steps));
       if (deeper.shared_bytes(core) <= shared) tiling = deeper;
     }
     return tiling;
@@ -130,10 +130,10 @@ void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& t
   // Small problems are a matter of latency, for which only the smallest blocks can compete.
   const bool is_small = evaluate(query_blocks(*core, 32), problem.hints) <= problem.gpu.multiprocessors;
 
-  const int query_tiles = divide_up(evaluate(core->q.shape[1], problem.hints), kGroupRows);
+  const int query_tiles = tiles_for(evaluate(core->q.shape[1], problem.hints), kGroupRows);
   std::vector<Tiling> tilings;
   const auto offer = [&](int most_groups, int groups_on_multiprocessor, int longest_step) {
-    const int groups = divide_up(query_tiles, divide_up(query_tiles, most_groups));
+    const int groups = tiles_for(query_tiles, tiles_for(query_tiles, most_groups));
     const auto tiling = fit(problem, *core, groups, groups_on_multiprocessor / groups, longest_step);
     if (!tiling || tilings.size() == kMostTactics || std::ranges::count(tilings, *tiling) > 0) return;
     tilings.push_back(*tiling);

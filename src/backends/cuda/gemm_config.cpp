@@ -7,6 +7,7 @@
 
 #include "backends/cuda/hopper.hpp"
 #include "ir/error.hpp"
+#include "ir/rounding.hpp"
 
 namespace cupola::cuda {
 namespace {
@@ -14,13 +15,11 @@ namespace {
 constexpr int kMostStages = 24;
 constexpr int kWorkingRegisters = 40;  // of a consumer, beside its accumulators and early loads
 
-int64_t up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
-
 // The driver keeps a kibibyte for each block.
 int shared_limit(const Gpu& gpu, int blocks) { return (gpu.max_shared_bytes + 1024) / blocks - 1024; }
 
 // Each of the four schedulers has 16,384 registers for its warps.
-int register_limit(int warps) { return std::min(255, static_cast<int>(16384 / 32 / up(warps, 4) / 8 * 8)); }
+int register_limit(int warps) { return std::min(255, static_cast<int>(16384 / 32 / divide_up(warps, 4) / 8 * 8)); }
 
 // The slowest of several rates that overlap, but not perfectly.
 double bottleneck(std::initializer_list<double> cycles) {
@@ -37,7 +36,7 @@ double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) 
   // A cluster stays within a group of about 16 multiprocessors.
   const int usable = config.cluster() > 2 ? gpu.multiprocessors / 16 * (16 / config.cluster() * config.cluster())
                                           : gpu.multiprocessors;
-  const double waves = std::ceil(tiles / usable), steps = static_cast<double>(up(size.steps, config.split));
+  const double waves = std::ceil(tiles / usable), steps = static_cast<double>(divide_up(size.steps, config.split));
   const bool has_room = 2 * tiles <= gpu.multiprocessors;
   const bool shares = !has_room && config.resident_blocks(gpu) > 1 && config.persistent_blocks == 0;
   const bool starts_early = has_room || shares;
@@ -99,7 +98,7 @@ void add_with_stages(const Gpu& gpu, const GemmSize& size, GemmConfig config, st
     if (blocks == 2 && config.accumulators() + kWorkingRegisters > register_limit(2 * config.threads() / 32)) continue;
     const bool persistent = tiles > int64_t{gpu.multiprocessors} * blocks;
     if (persistent && (config.split > 1 || config.cluster() > 2)) continue;
-    const int64_t useful = persistent ? kMostStages : up(size.steps, config.split);
+    const int64_t useful = persistent ? kMostStages : divide_up(size.steps, config.split);
     config.persistent_blocks = persistent ? blocks : 0;
     config.stages = 0;
     const int fitting =
@@ -125,14 +124,14 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
         const GemmConfig config{
             team.rows,    columns, team.warpgroups, team.alternate, cluster.row_blocks, cluster.column_blocks,
             cluster.split};
-        const int64_t row_tiles = up(size.rows, team.rows), column_tiles = up(size.columns, columns);
+        const int64_t row_tiles = divide_up(size.rows, team.rows), column_tiles = divide_up(size.columns, columns);
         if (config.accumulators() > (team.warpgroups == 3 ? 96 : 128) || cluster.split > size.steps) continue;
         if (cluster.split > 1 && (size.gathers_moments || size.statistics_run > Statistics::kShortestRun)) continue;
         if (size.statistics_run > 0 && columns % size.statistics_run != 0) continue;
         if (column_tiles % cluster.column_blocks != 0 || (row_tiles % cluster.row_blocks != 0 && row_tiles < 16))
           continue;
-        if (column_tiles * columns > up(size.columns, 16) * 20 ||
-            (team.rows > 64 && row_tiles * team.rows > up(size.rows, 64) * 80))
+        if (column_tiles * columns > divide_up(size.columns, 16) * 20 ||
+            (team.rows > 64 && row_tiles * team.rows > divide_up(size.rows, 64) * 80))
           continue;
         add_with_stages(gpu, size, config, configs);
       }
@@ -151,7 +150,7 @@ std::string GemmConfig::name() const {
 int GemmConfig::shared_bytes() const {
   const int unit_bytes = 32 * width() * 4, units = rows * columns * 4 / unit_bytes;
   return stages * (rows + columns) * kSwizzleBytes + kBarrierBytes +
-         static_cast<int>(up(units, split)) * (split - 1) * unit_bytes;
+         static_cast<int>(divide_up(units, split)) * (split - 1) * unit_bytes;
 }
 
 int GemmConfig::claimed_registers() const {
@@ -173,8 +172,8 @@ int GemmConfig::spare_registers(const Gpu& gpu) const {
 }
 
 int64_t GemmConfig::tiles(int64_t problem_rows, int64_t problem_columns) const {
-  return cluster() * up(problem_rows, int64_t{rows} * row_blocks) *
-         up(problem_columns, int64_t{columns} * column_blocks);
+  return cluster() * divide_up(problem_rows, int64_t{rows} * row_blocks) *
+         divide_up(problem_columns, int64_t{columns} * column_blocks);
 }
 
 Grid GemmConfig::grid(const Gpu& gpu, int64_t problem_rows, int64_t problem_columns) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/hopper.hpp"
+#include "ir/rounding.hpp"
 
 namespace cupola::cuda {
 
@@ -13,9 +14,9 @@ struct Weights {
   bool with_column_sums = false;  // in F32, after the packed bytes
 
   int64_t step_elements() const { return kSwizzleBytes / static_cast<int64_t>(size_of(dtype)); }
-  int64_t steps_per_tap() const { return (channels + step_elements() - 1) / step_elements(); }
+  int64_t steps_per_tap() const { return divide_up(channels, step_elements()); }
   int64_t steps() const { return taps * steps_per_tap(); }
-  int64_t packed_columns() const { return (columns + 31) / 32 * 32; }
+  int64_t packed_columns() const { return round_up(columns, 32); }
   // The last tile of the last step may reach past the end, by up to the widest tile.
   int64_t packed_bytes() const { return (steps() * packed_columns() + 256) * kSwizzleBytes; }
 };
