@@ -99,6 +99,12 @@ class Backend {
   virtual std::unique_ptr<Queue> make_queue() = 0;
   // The time of one run of the launches, in seconds, as they would run in an engine.
   virtual double time(std::span<const Launch> launches, Sizes sizes) = 0;
+  // The time of each piece when all run in turn. No piece is empty, and one does not overlap the next.
+  virtual std::vector<double> time_pieces(std::span<const std::span<const Launch>> pieces, Sizes sizes) {
+    std::vector<double> seconds;
+    for (const std::span<const Launch> piece : pieces) seconds.push_back(time(piece, sizes));
+    return seconds;
+  }
 
   virtual Memory allocate(size_t bytes) = 0;
   // Both return when the copy is complete.

@@ -1,7 +1,6 @@
 #include "backends/cpu/backend.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <limits>
 #include <map>
@@ -11,6 +10,7 @@
 #include "ir/error.hpp"
 #include "platform/pages.hpp"
 #include "platform/parallel.hpp"
+#include "platform/stopwatch.hpp"
 
 namespace cupola::cpu {
 namespace {
@@ -91,6 +91,23 @@ class CpuQueue final : public Queue {
   std::shared_ptr<Executor> executor_ = std::make_shared<Executor>();
 };
 
+// The least of a few runs, since other processes only ever add to a time.
+std::vector<double> least_seconds(std::span<const std::span<const Launch>> pieces, Sizes sizes, double budget) {
+  CpuQueue queue;
+  std::vector<std::unique_ptr<Sequence>> sequences;
+  for (const auto piece : pieces) sequences.push_back(queue.prepare(piece, sizes));
+  std::vector<double> least(pieces.size(), std::numeric_limits<double>::infinity());
+  const Stopwatch spent;
+  for (int run = 0; run < 2 || (run < 10 && spent.seconds() < budget); ++run) {
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const Stopwatch stopwatch;
+      sequences[i]->run(pieces[i], nullptr);
+      least[i] = std::min(least[i], stopwatch.seconds());
+    }
+  }
+  return least;
+}
+
 class CpuBackend final : public Backend {
  public:
   std::string name() const override { return "cpu"; }
@@ -116,18 +133,11 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<CpuQueue>(); }
 
-  // The least of a few runs, since other processes only ever add to a time.
   double time(std::span<const Launch> launches, Sizes sizes) override {
-    const auto sequence = CpuQueue().prepare(launches, sizes);
-    double least = std::numeric_limits<double>::infinity(), spent = 0;
-    for (int run = 0; run < 2 || (run < 10 && spent < 0.01); ++run) {
-      const auto start = std::chrono::steady_clock::now();
-      sequence->run(launches, nullptr);
-      const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      least = std::min(least, seconds);
-      spent += seconds;
-    }
-    return least;
+    return least_seconds(std::span(&launches, 1), sizes, 0.01)[0];
+  }
+  std::vector<double> time_pieces(std::span<const std::span<const Launch>> pieces, Sizes sizes) override {
+    return least_seconds(pieces, sizes, 1);
   }
 
   Memory allocate(size_t bytes) override { return allocate_aligned(bytes); }

@@ -100,6 +100,11 @@ class CudaBackend final : public Backend {
     return timer_->seconds(launches, sizes);
   }
 
+  std::vector<double> time_pieces(std::span<const std::span<const Launch>> pieces, Sizes sizes) override {
+    std::call_once(timer_made_, [&] { timer_.emplace(device_.gpu); });
+    return timer_->seconds(pieces, sizes);
+  }
+
   Memory allocate(size_t bytes) override {
     const SetupScope scope(context_);
     CUdeviceptr address = 0;

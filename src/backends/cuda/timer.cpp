@@ -1,6 +1,7 @@
 #include "backends/cuda/timer.hpp"
 
 #include <algorithm>
+#include <deque>
 
 namespace cupola::cuda {
 namespace {
@@ -64,6 +65,42 @@ double Timer::seconds(std::span<const Launch> launches, Sizes sizes) {
   std::vector<double> samples = measure(count, [&] { graph.launch(stream_.get()); });
   std::ranges::sort(samples);
   return samples[(samples.size() - 1) / 2] / static_cast<double>(repeats);
+}
+
+std::vector<double> Timer::seconds(std::span<const std::span<const Launch>> pieces, Sizes sizes) {
+  constexpr size_t kLeadInLaunches = 512;
+  constexpr double kBudgetSeconds = 30e-3;
+  if (pieces.empty()) return {};
+  const std::lock_guard lock(mutex_);
+  const SetupScope scope(context_);
+  const LaunchSettings settings = launch_settings(gpu_, flag_.device_address());
+  std::vector<Launch> all;
+  for (const auto piece : pieces) all.insert(all.end(), piece.begin(), piece.end());
+  const double estimate = measure(1, [&] { launch_plainly(settings, all, sizes, stream_.get()); })[0];
+  const auto rounds = static_cast<size_t>(std::clamp<double>(kBudgetSeconds / estimate, kFewestSamples, kMostSamples));
+
+  std::deque<LaunchGraph> graphs;
+  for (const auto piece : pieces) graphs.emplace_back(settings, piece, sizes, stream_.get());
+  std::vector<Launch> repeated;
+  while (repeated.size() < kLeadInLaunches && (repeated.empty() || estimate < kShortListSeconds)) {
+    repeated.insert(repeated.end(), all.begin(), all.end());
+  }
+  const LaunchGraph lead_in(settings, repeated, sizes, stream_.get());
+  while (events_.size() <= rounds * pieces.size()) events_.push_back(make_event(context_, CU_EVENT_DEFAULT));
+
+  // The first launch uploads a graph. The lead-in keeps the GPU busy while the host enqueues the rest.
+  for (const LaunchGraph& graph : graphs) graph.launch(stream_.get());
+  lead_in.launch(stream_.get());
+  size_t launched = 0;
+  const std::vector<double> samples = measure(static_cast<int>(rounds * pieces.size()),
+                                              [&] { graphs[launched++ % graphs.size()].launch(stream_.get()); });
+  std::vector<double> medians, own(rounds);
+  for (size_t piece = 0; piece < pieces.size(); ++piece) {
+    for (size_t round = 0; round < rounds; ++round) own[round] = samples[round * pieces.size() + piece];
+    std::ranges::sort(own);
+    medians.push_back(own[(rounds - 1) / 2]);
+  }
+  return medians;
 }
 
 }  // namespace cupola::cuda

@@ -14,6 +14,8 @@ class Timer {
   explicit Timer(const Gpu& gpu);
   // Of one run. Threads take turns.
   double seconds(std::span<const Launch> launches, Sizes sizes);
+  // See Backend::time_pieces. Each piece is a graph.
+  std::vector<double> seconds(std::span<const std::span<const Launch>> pieces, Sizes sizes);
 
  private:
   // Enqueues `run` that many times, back to back, and gives the time of each.
