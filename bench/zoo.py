@@ -120,15 +120,18 @@ LARGE = (
 )
 # Other families at odd sizes. They show whether speed carries over, so nothing is tuned against them.
 HELD_OUT = (
-    Case("efficientnet-3", _vision("efficientnet_b0"), (3, 3, 300, 500)),
-    Case("googlenet-5", _vision("googlenet"), (5, 3, 192, 256), torch.float32),
-    Case("swin-2", _vision("swin_t"), (2, 3, 224, 224)),
+    Case("vgg-3", _vision("vgg11_bn"), (3, 3, 300, 500)),
+    Case("squeezenet-5", _vision("squeezenet1_1"), (5, 3, 192, 256), torch.float32),
+    Case("t5-2", _transformer("T5EncoderModel"), (2, 150), vocabulary=32128),
     Case("clip-text-3", _transformer("CLIPTextModel"), (3, 77), vocabulary=49408),
     Case("llama-1", _llama, (1, 200), torch.bfloat16, vocabulary=32000),
     Case("whisper-1", _whisper_encoder, (1, 80, 3000)),
 )
 # For finding what is slow beyond the table, so that the held-out cases can stay untouched.
 OTHERS = (
+    Case("efficientnet-3", _vision("efficientnet_b0"), (3, 3, 300, 500)),
+    Case("googlenet-5", _vision("googlenet"), (5, 3, 192, 256), torch.float32),
+    Case("swin-2", _vision("swin_t"), (2, 3, 224, 224)),
     Case("mobilenet-8", _vision("mobilenet_v3_large"), (8, 3, 224, 224)),
     Case("densenet-2", _vision("densenet121"), (2, 3, 256, 256)),
     Case("regnet-4", _vision("regnet_y_800mf"), (4, 3, 224, 224)),

@@ -1,6 +1,6 @@
 """PyTorch's own samples of each operator: every one is either answered as eager does, or refused by name.
 
-A seeded share of the entries runs by default. CUPOLA_ALL_SAMPLES=1 runs all samples of all entries.
+A seeded share of the entries runs by default. CUPOLA_SAMPLES runs every entry: "all" its samples, or a seeded number.
 """
 
 import os
@@ -17,7 +17,8 @@ from cupola import accuracy
 
 pytestmark = pytest.mark.slow
 
-EVERYTHING = os.environ.get("CUPOLA_ALL_SAMPLES") == "1"
+SAMPLES = os.environ.get("CUPOLA_SAMPLES")
+PARTS = 12 if SAMPLES else 1
 # Their values are random or unspecified, so there is nothing to compare.
 UNREPEATABLE = re.compile(r"rand|empty|resize|jiterator|^(normal|uniform|bernoulli|exponential|multinomial)")
 # Eager leaves the order of equal elements open, and only float32 samples have none.
@@ -71,8 +72,9 @@ def problems_of(entry, samples, device):
     return [f"{entry.full_name}, sample {i}: {report.problem}" for i, report in enumerate(reports) if not report.ok]
 
 
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool], ids=str)
-def test_samples_match_or_are_refused(device, dtype):
+def test_samples_match_or_are_refused(device, dtype, part):
     pytest.importorskip("expecttest")
     # Importing it would forbid every later test in this process to set cuDNN's flags.
     with mock.patch("torch.backends.disable_global_flags"):
@@ -81,11 +83,11 @@ def test_samples_match_or_are_refused(device, dtype):
     chance = random.Random(str(dtype))
     entries = [e for e in op_db if dtype in e.supported_dtypes(device) and not UNREPEATABLE.search(e.full_name)]
     entries = [e for e in entries if e.name not in CANCELLING and (dtype == torch.float32 or e.name not in TIED)]
-    entries = entries if EVERYTHING else chance.sample(entries, 40)
+    entries = entries[part::PARTS] if SAMPLES else chance.sample(entries, 40)
     matched, problems = 0, []
     for entry in entries:
         samples = [((s.input, *s.args), s.kwargs) for s in entry.sample_inputs(device, dtype)]
-        samples = samples if EVERYTHING else chance.sample(samples, min(len(samples), 6))
+        samples = samples if SAMPLES == "all" else chance.sample(samples, min(len(samples), int(SAMPLES or 6)))
         found = problems_of(entry, samples, device) if samples else None
         matched += found == []
         problems += (found or [])[:2]
