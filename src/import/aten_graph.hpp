@@ -119,8 +119,9 @@ struct Program {
   std::vector<Mutation> mutations;
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
-  std::string in_spec, out_spec;  // PyTorch's serialised pytrees; opaque to the core
-  std::string device = "cpu";     // where it was captured, which decides the autocast regions that apply
+  std::string in_spec, out_spec;           // PyTorch's serialised pytrees; opaque to the core
+  std::string device = "cpu";              // where it was captured, which decides the autocast regions that apply
+  std::vector<Program> alternatives = {};  // as Graph::alternatives
 };
 
 // "aten.add_.Tensor", as PyTorch prints it.

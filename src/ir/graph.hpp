@@ -132,6 +132,8 @@ struct Symbol {
   std::string name;
   int64_t min = 0, max = kUnbounded;
   int64_t hint = 1;  // the size to tune for
+  // More sizes to tune for. The n-th of all symbols go together, and the hint stands in for one that is missing.
+  std::vector<int64_t> profiles = {};
 };
 
 // A condition on the symbols that every call must meet.
@@ -169,6 +171,10 @@ struct Graph {
   std::vector<GraphInput> inputs;    // the caller's, then the state
   std::vector<GraphOutput> outputs;  // the caller's, then the counts
   std::vector<Update> updates;
+  std::vector<std::string> assertions = {};  // the messages of those that fail as a bad index does
+  // The model's other branches on sizes. A call that breaks a guard runs the first of these whose guards it meets.
+  // They have this graph's symbols, inputs and outputs, and no counts or alternatives. Passes take each by itself.
+  std::vector<Graph> alternatives = {};
 
   const Node& operator[](NodeId id) const { return nodes[static_cast<size_t>(id)]; }
   NodeId size() const { return static_cast<NodeId>(nodes.size()); }

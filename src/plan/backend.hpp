@@ -42,6 +42,10 @@ struct Tactic {
   bool reference_only = false;
   // Worth building only for a group that the model repeats many times.
   bool long_shot = false;
+  // Its place among the tactics of its kind, which come most promising first.
+  int rank = 0;
+  // The first run at a size may have to load or plan a kernel, as a vendor's library does.
+  bool prepares_each_size = false;
 };
 
 // A kernel with its memory.

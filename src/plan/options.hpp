@@ -6,6 +6,9 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "ir/graph.hpp"
 
 namespace cupola {
 
@@ -22,6 +25,9 @@ struct PlanOptions {
   // A group that is named here builds only that tactic. If that no longer applies, the group is tuned as any other.
   Choices choices;
   Tuning tuning = Tuning::Whole;
+  // The sizes that calls may have. Where they are given, dynamic groups are tuned across them, not at the hints alone.
+  std::vector<Symbol> symbols = {};
+  std::vector<Guard> guards = {};
   bool read_cache = true;  // of tuning results, on disk
   bool write_cache = true;
   size_t workspace_limit = 0;  // a kernel that needs more at the hints wins only where no other works; 0 is no limit
