@@ -28,7 +28,7 @@ Json tensor_json(const std::string& name, DType dtype, const Shape& shape, const
 
 void add_sizes(Json& report, const std::vector<Symbol>& symbols, const std::vector<Guard>& guards) {
   report["sizes"] = report["guards"] = Json::array();
-  for (const auto& [name, min, max, hint] : symbols) {
+  for (const auto& [name, min, max, hint, profiles] : symbols) {
     report["sizes"].push_back(
         {{"name", name}, {"min", min}, {"opt", hint}, {"max", max < kUnbounded ? Json(max) : Json()}});
   }

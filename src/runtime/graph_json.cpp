@@ -27,8 +27,9 @@ class Writer {
   Json write(const Graph& graph) {
     Json json = computation(graph);
     for (const char* list : {"symbols", "guards"}) json[list] = Json::array();
-    for (const auto& [name, min, max, hint] : graph.symbols) {
+    for (const auto& [name, min, max, hint, profiles] : graph.symbols) {
       json["symbols"].push_back({{"name", name}, {"min", min}, {"max", max}, {"hint", hint}});
+      if (!profiles.empty()) json["symbols"].back()["profiles"] = profiles;
     }
     for (const Guard& guard : graph.guards) {
       json["guards"].push_back({{"zero", expr(guard.must_be_zero)}, {"text", guard.text}});
@@ -165,7 +166,8 @@ class Reader {
   Graph read(const Json& json) {
     Graph graph;
     for (const Json& each : json.at("symbols")) {
-      const Symbol symbol{each.at("name"), each.at("min"), each.at("max"), each.at("hint")};
+      Symbol symbol{each.at("name"), each.at("min"), each.at("max"), each.at("hint")};
+      if (each.contains("profiles")) each.at("profiles").get_to(symbol.profiles);
       require(symbol.min <= symbol.max, "a size has an empty range");
       graph.symbols.push_back(symbol);
     }
