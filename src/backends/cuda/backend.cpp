@@ -44,10 +44,6 @@ std::string library_releases() {
                      release_of(cublaslt_spec(), folders), release_of(cudnn_graph_spec(), folders));
 }
 
-std::string version_text(int cuda_version) {
-  return fmt::format("{}.{}", cuda_version / 1000, cuda_version % 1000 / 10);
-}
-
 void require_new_enough(const DeviceInfo& device) {
   if (device.gpu.arch >= kOldestArch) return;
   fail(ErrorKind::Unavailable, "GPU {} ({}) is sm_{}, and Cupola needs sm_{} or newer. Use the CPU backend.",
@@ -64,7 +60,7 @@ class CudaBackend final : public Backend {
   std::string fingerprint() const override {
     static const std::string libraries = library_releases();
     return fmt::format("{}, sm_{} x {}, CUDA {}, {}, kernels {:.12}, without [{}]", device_.name, device_.gpu.arch,
-                       device_.gpu.multiprocessors, version_text(driver().version), libraries, kernel_files_hash(),
+                       device_.gpu.multiprocessors, cuda_version_text(driver().version), libraries, kernel_files_hash(),
                        left_out_tactics());
   }
 
@@ -195,7 +191,7 @@ std::vector<Finding> diagnose() {
   std::vector<Finding> findings = {
       library_finding("NVIDIA driver", true,
                       [] {
-                        return LibraryInfo{"CUDA " + version_text(driver().version), driver().path};
+                        return LibraryInfo{"CUDA " + cuda_version_text(driver().version), driver().path};
                       }),
       library_finding("NVRTC", true, nvrtc_info),
       library_finding("cuBLASLt", false, [] { return opened_cublaslt().get().info; }),

@@ -16,22 +16,27 @@ Cudnn open_cudnn() {
   const SharedLibrary library = open_library(cudnn_spec(), folders);
   // cuDNN loads its parts by name, and ends the process where its graph library is missing.
   open_companion(library, cudnn_graph_spec());
-  // Some of its engines use these, and find them only if the system would, or if they are loaded already.
-  for (const LibrarySpec& optional : {cublaslt_spec(), nvrtc_spec()}) {
-    try {
-      open_library(optional, folders);
-    } catch (const Error& error) {
-      log(LogLevel::Debug, error.what());
-    }
-  }
   Cudnn api;
   CUPOLA_CUDNN_FUNCTIONS(CUPOLA_FIND_FUNCTION)
   api.version = api.cudnnGetVersion();
   api.info = {dotted_version(api.version), to_utf8(library.path())};
-  const size_t cuda_major = api.cudnnGetCudartVersion() / 1000;
+  const auto cuda_major = static_cast<int>(api.cudnnGetCudartVersion() / 1000);
+  const std::string release = fmt::format("cuDNN {} at {} is for CUDA {}", api.info.version, api.info.path, cuda_major);
   if (const Driver* installed = find_driver(); installed != nullptr && cuda_major > installed->version / 1000) {
-    fail(ErrorKind::Unavailable, "cuDNN at {} is for CUDA {}, which is too new for the driver. {}", api.info.path,
-         cuda_major, cudnn_spec().remedy);
+    fail(ErrorKind::Unavailable, "{}, and the driver for CUDA {}. {}", release, cuda_version_text(installed->version),
+         cudnn_spec().remedy);
+  }
+  // Some of its engines load these by name, and find them only if the system would, or if they are loaded already.
+  // It ends the process where cuBLASLt is missing.
+  try {
+    open_library(cublaslt_spec(cuda_major), folders);
+  } catch (const Error& error) {
+    fail(ErrorKind::Unavailable, "{}, and needs the cuBLASLt of that version. {}", release, error.what());
+  }
+  try {
+    open_library(nvrtc_spec(cuda_major), folders);
+  } catch (const Error& error) {
+    log(LogLevel::Debug, error.what());
   }
   return api;
 }

@@ -26,12 +26,18 @@ Driver open_driver() {
   api.path = to_utf8(library.path());
   const auto get_address = reinterpret_cast<PFN_cuGetProcAddress_v12000>(library.symbol("cuGetProcAddress_v2"));
   if (get_address == nullptr) {
-    fail(ErrorKind::Unavailable, "The NVIDIA driver at {} is older than CUDA 12. Install version 525 or newer.",
-         api.path);
+    reinterpret_cast<PFN_cuDriverGetVersion_v2020>(require_function(library, "cuDriverGetVersion"))(&api.version);
+    fail(ErrorKind::Unavailable,
+         "The NVIDIA driver at {} is for CUDA {}, and Cupola needs CUDA 12. Install version 525 or newer.", api.path,
+         cuda_version_text(api.version));
   }
   const auto find = [&](const char* name, int version) {
     void* address = nullptr;
     const CUresult status = get_address(name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+    if (status == CUDA_ERROR_STUB_LIBRARY) {
+      fail(ErrorKind::Unavailable, "{} is the toolkit's stub, not a driver. Take its folder off the library path.",
+           api.path);
+    }
     if (status != CUDA_SUCCESS || address == nullptr) {
       fail(ErrorKind::Unavailable, "The NVIDIA driver at {} has no {} (error {}). Reinstall the driver.", api.path,
            name, static_cast<int>(status));

@@ -1,6 +1,7 @@
 #include "backends/cuda/libraries.hpp"
 
 #include <algorithm>
+#include <array>
 #include <sstream>
 
 #include "backends/cuda/driver.hpp"
@@ -12,19 +13,34 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr bool kWindows = fs::path::preferred_separator == '\\';
+constexpr std::array kCudaMajors = {13, 12};
 
 // "libcudnn.so.9" or "cudnn64_9.dll".
 std::string file_name(std::string_view stem, std::string_view unix_version, std::string_view windows_version) {
   return kWindows ? fmt::format("{}64_{}.dll", stem, windows_version) : fmt::format("lib{}.so.{}", stem, unix_version);
 }
 
-std::vector<std::string> cuda_majors() {
+bool driver_runs(int cuda_major) {
   const Driver* api = find_driver();
-  if (api != nullptr && api->version < 13000) return {"12"};
-  return {"13", "12"};
+  return api == nullptr || api->version / 1000 >= cuda_major;
 }
 
-// Adds the folders below `base` that fit `pattern`, in which a part that ends in * matches any name that starts so.
+// Pads each number in a name, so that "v9.10" sorts after "v9.9".
+std::string version_key(const fs::path& path) {
+  constexpr size_t kWidth = 8;
+  std::string key;
+  size_t digits = 0;
+  for (const char c : to_utf8(path.filename()) + '/') {
+    const bool is_digit = c >= '0' && c <= '9';
+    if (!is_digit && digits > 0 && digits < kWidth) key.insert(key.size() - digits, kWidth - digits, '0');
+    digits = is_digit ? digits + 1 : 0;
+    key += c;
+  }
+  return key;
+}
+
+// Adds the folders below `base` that fit `pattern`, in which a part that ends in * matches any name that starts so,
+// the newest version first.
 void add_matches(const fs::path& base, std::string_view pattern, Folders& folders) {
   std::error_code error;
   if (!fs::is_directory(base, error)) return;
@@ -40,14 +56,19 @@ void add_matches(const fs::path& base, std::string_view pattern, Folders& folder
   for (fs::directory_iterator it(base, error), end; !error && it != end; it.increment(error)) {
     if (to_utf8(it->path().filename()).starts_with(part)) matches.push_back(it->path());
   }
-  std::ranges::sort(matches, std::greater());  // names hold versions, so this puts the newest first
+  std::ranges::sort(matches, std::greater(), version_key);
   for (const fs::path& match : matches) add_matches(match, rest, folders);
 }
 
 void add_library_folders(const fs::path& root, Folders& folders) {
   for (const char* pattern : {"lib64", "lib", "targets/*/lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "bin",
-                              "bin/x64", "bin/1*", "bin/1*/x64", "lib/x64", "Library/bin", "Library/bin/x64"}) {
+                              "bin/x64", "lib/x64", "Library/bin", "Library/bin/x64"}) {
     add_matches(root, pattern, folders);
+  }
+  // On Windows cuDNN has a folder for each CUDA, and its files have the same names in all of them.
+  for (const int major : kCudaMajors) {
+    if (!driver_runs(major)) continue;
+    for (const char* below : {"", "/x64"}) add_matches(root, fmt::format("bin/{}.*{}", major, below), folders);
   }
   Folders sites;
   for (const char* pattern : {"", "lib/python*/site-packages", "lib/python*/dist-packages", "Lib/site-packages"}) {
@@ -96,13 +117,28 @@ Folders files_in(const LibrarySpec& spec, const Folders& folders) {
 }
 
 LibrarySpec toolkit_spec(std::string title, std::string_view stem, std::string_view windows_suffix,
-                         std::string_view package) {
+                         std::string_view package, std::optional<int> only_major = {}) {
+  const auto file = [&](int major) {
+    return file_name(stem, std::to_string(major), fmt::format("{}{}", major, windows_suffix));
+  };
   LibrarySpec spec{
       std::move(title),
       {},
       fmt::format("Run `pip install {0}` (for CUDA 12, {0}-cu12), or set CUDA_ROOT to a toolkit.", package)};
-  for (const std::string& major : cuda_majors()) {
-    spec.files.push_back(file_name(stem, major, major + std::string(windows_suffix)));
+  for (const int major : kCudaMajors) {
+    if (only_major.value_or(major) != major) {
+      spec.unsuitable.emplace_back(file(major), fmt::format("it is for CUDA {}, not {}", major, *only_major));
+    } else if (driver_runs(major)) {
+      spec.files.push_back(file(major));
+    } else {
+      spec.unsuitable.emplace_back(
+          file(major), fmt::format("it is for CUDA {}, and the driver for CUDA {}. Install driver 580 or newer", major,
+                                   cuda_version_text(driver().version)));
+    }
+  }
+  // NVRTC 11 kept the name that it had in 11.2.
+  for (std::string old : {file(11), file_name(stem, "11.2", "112_0")}) {
+    spec.unsuitable.emplace_back(std::move(old), "it is for CUDA 11, and Cupola needs 12 or 13");
   }
   return spec;
 }
@@ -115,14 +151,19 @@ LibrarySpec driver_spec() {
           "Install the driver, version 525 or newer. A container must be started with access to the GPU."};
 }
 
-LibrarySpec nvrtc_spec() { return toolkit_spec("NVRTC", "nvrtc", "0_0", "nvidia-cuda-nvrtc"); }
+LibrarySpec nvrtc_spec(std::optional<int> cuda_major) {
+  return toolkit_spec("NVRTC", "nvrtc", "0_0", "nvidia-cuda-nvrtc", cuda_major);
+}
 
-LibrarySpec cublaslt_spec() { return toolkit_spec("cuBLASLt", "cublasLt", "", "nvidia-cublas"); }
+LibrarySpec cublaslt_spec(std::optional<int> cuda_major) {
+  return toolkit_spec("cuBLASLt", "cublasLt", "", "nvidia-cublas", cuda_major);
+}
 
 LibrarySpec cudnn_spec() {
   return {"cuDNN",
           {file_name("cudnn", "9", "9")},
-          "Run `pip install nvidia-cudnn-cu13` (for CUDA 12, nvidia-cudnn-cu12), or set CUDNN_ROOT to cuDNN 9."};
+          "Run `pip install nvidia-cudnn-cu13` (for CUDA 12, nvidia-cudnn-cu12), or set CUDNN_ROOT to cuDNN 9.",
+          {{file_name("cudnn", "8", "8"), "it is cuDNN 8, and Cupola needs 9"}}};
 }
 
 LibrarySpec nvrtc_builtins_spec(int major, int minor) {
@@ -141,6 +182,16 @@ Folders library_folders(const fs::path& root) {
   return folders;
 }
 
+Folders system_folders(const fs::path& top) {
+  Folders roots, folders;
+  for (const char* pattern : {"NVIDIA GPU Computing Toolkit/CUDA/v*", "NVIDIA/CUDNN/v*", "usr/local/cuda",
+                              "usr/local/cuda-*", "opt/cuda", "usr/local", "usr"}) {
+    add_matches(top, pattern, roots);
+  }
+  for (const fs::path& root : roots) add_library_folders(root, folders);
+  return folders;
+}
+
 Folders search_folders() {
   Folders folders;
   add_roots_named_by({"CUDNN_ROOT", "CUDA_ROOT"}, folders);
@@ -152,18 +203,8 @@ Folders search_folders() {
     add_matches(path_from_utf8(folder), "", folders);
   }
   add_roots_named_by({"VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"}, folders);
-
-  Folders roots;
-  if (kWindows) {
-    const fs::path programs = path_from_utf8(environment_variable("ProgramFiles").value_or("C:/Program Files"));
-    add_matches(programs, "NVIDIA GPU Computing Toolkit/CUDA/v*", roots);
-    add_matches(programs, "NVIDIA/CUDNN/v*", roots);
-  } else {
-    for (const char* pattern : {"usr/local/cuda", "usr/local/cuda-*", "opt/cuda", "usr/local", "usr"}) {
-      add_matches("/", pattern, roots);
-    }
-  }
-  for (const fs::path& root : roots) add_library_folders(root, folders);
+  const std::string top = kWindows ? environment_variable("ProgramFiles").value_or("C:/Program Files") : "/";
+  for (const fs::path& folder : system_folders(path_from_utf8(top))) add_matches(folder, "", folders);
   return folders;
 }
 
@@ -178,6 +219,11 @@ SharedLibrary open_library(const LibrarySpec& spec, const Folders& folders) {
   Folders candidates = files_in(spec, folders);
   candidates.insert(candidates.end(), spec.files.begin(), spec.files.end());
   std::string attempts;
+  for (const auto& [file, why] : spec.unsuitable) {
+    for (const fs::path& found : files_in({.files = {file}}, folders)) {
+      attempts += fmt::format("\n  Passed over {}: {}.", to_utf8(found), why);
+    }
+  }
   for (const fs::path& candidate : candidates) {
     std::string reason;
     if (const auto library = SharedLibrary::open(candidate, &reason)) return *library;

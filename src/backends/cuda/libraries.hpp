@@ -19,12 +19,14 @@ struct LibrarySpec {
   std::string title;
   std::vector<std::string> files;  // the best first
   std::string remedy;
+  // The files of other releases, each with why it is passed over. A miss names those that are there.
+  std::vector<std::pair<std::string, std::string>> unsuitable;
 };
 
 LibrarySpec driver_spec();
-// These leave out versions that are too new for the driver.
-LibrarySpec nvrtc_spec();
-LibrarySpec cublaslt_spec();
+// Of that major version of CUDA, or else of any that the driver can run.
+LibrarySpec nvrtc_spec(std::optional<int> cuda_major = {});
+LibrarySpec cublaslt_spec(std::optional<int> cuda_major = {});
 LibrarySpec cudnn_spec();
 // Parts that a library loads by name when it first needs them.
 LibrarySpec nvrtc_builtins_spec(int major, int minor);
@@ -33,6 +35,8 @@ LibrarySpec cudnn_graph_spec();
 // The folders that exist below `root` and may hold libraries. It may be a toolkit, an unpacked archive, a system or
 // conda prefix, a Python environment or its site-packages.
 Folders library_folders(const std::filesystem::path& root);
+// Where installers put them below `top`: the root of the file system, or Program Files.
+Folders system_folders(const std::filesystem::path& top);
 // Where to look on this machine, the user's own choices first.
 Folders search_folders();
 
@@ -60,6 +64,9 @@ struct LibraryInfo {
 inline std::string dotted_version(size_t version) {
   return fmt::format("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
 }
+
+// "12.4", from 12040.
+inline std::string cuda_version_text(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
 
 // A library's functions, or why it did not open. It is tried once.
 template <class Api>
