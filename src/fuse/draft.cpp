@@ -3,6 +3,7 @@
 
 #include "fuse/inliner.hpp"
 #include "ir/error.hpp"
+#include "ir/plugin.hpp"
 
 namespace cupola {
 namespace {
@@ -124,6 +125,7 @@ class Drafter {
       case Prim::Conv: return conv(node);
       case Prim::Attention: return attention(node);
       case Prim::Loop: return loop(node);
+      case Prim::Plugin: return plugin(node);
       case Prim::Moments: return moments(node);
       case Prim::NormMatMul: return norm_matmul(node);
       default: {
@@ -331,6 +333,24 @@ class Drafter {
     return location;
   }
 
+  // The first of its results to be needed runs the kernel for all.
+  Location plugin(const Node& node) {
+    const auto& [call, use, result] = node.as<PluginAttr>();
+    std::vector<Location>& results = plugin_results_[{node.inputs, fmt::format("{} {}", use, to_string(*call))}];
+    if (!results.empty()) return results[result];
+    PluginCore core{call, {}, static_cast<int>(call->results.size())};
+    for (const NodeId input : node.inputs) {
+      core.operands.push_back(
+          operand(input, [](const Operand& found) { return found.is_dense() && found.offset == 0; }));
+    }
+    for (const auto& [dtype, shape] : call->results) {
+      results.push_back(locate({Prim::Plugin, dtype, shape}, {}));
+      core.operands.push_back(Operand::whole(results.back().buffer, shape));
+    }
+    finish_core(node, std::move(core));
+    return results[result];
+  }
+
   // Room for `length` values like `slice`, one after another.
   Location stack(const Node& slice, const Expr& length) {
     const Expr stride = slice_stride(slice.dtype, element_count(slice.shape));
@@ -424,6 +444,7 @@ class Drafter {
   std::map<NodeId, Location> dense_copies_;
   std::map<NodeId, NodeId> conv_inputs_;      // a stored node, and the view through which a convolution reads it
   std::map<NodeId, PendingMoments> moments_;  // by the node whose rows they describe
+  std::map<std::pair<std::vector<NodeId>, std::string>, std::vector<Location>> plugin_results_;
   Drafts& drafts_;
 };
 

@@ -18,6 +18,11 @@ std::vector<Pointer> list_operands(AnyCore& core) {
   }
   if (auto* scan = std::get_if<ScanCore>(&core)) return {&scan->x, &scan->result};
   if (auto* sort = std::get_if<SortCore>(&core)) return {&sort->x, &sort->result};
+  if (auto* plugin = std::get_if<PluginCore>(&core)) {
+    std::vector<Pointer> operands;
+    for (auto& operand : plugin->operands) operands.push_back(&operand);
+    return operands;
+  }
   auto* attention = std::get_if<AttentionCore>(&core);
   if (attention == nullptr) return {};
   if (attention->mask) return {&attention->q, &attention->k, &attention->v, &*attention->mask, &attention->result};
@@ -85,6 +90,11 @@ std::vector<const Operand*> operands_of(const Core& core) { return list_operands
 std::vector<Operand*> operands_of(Core& core) { return list_operands<Operand*>(core); }
 
 bool is_empty(const Group& group, Sizes sizes) {
+  if (const auto* plugin = std::get_if<PluginCore>(&group.core)) {
+    return std::ranges::all_of(std::span(plugin->operands).last(plugin->results), [&](const Operand& result) {
+      return evaluate(element_count(result.shape), sizes) <= 0;
+    });
+  }
   const Program& program = group.program;
   if (program.code.empty()) {
     const auto operands = operands_of(group.core);

@@ -107,8 +107,14 @@ struct SortCore {  // x is dense, [rows, length]
   Operand x, result;
   bool descending;
 };
+struct PluginCore {  // a user's kernel; each operand is dense, from the start of its slot
+  std::shared_ptr<const PluginCall> call;
+  std::vector<Operand> operands;  // the last `results` of them are written
+  int results;
+};
 
-using Core = std::variant<std::monostate, MatMulCore, ConvCore, NormMatMulCore, AttentionCore, ScanCore, SortCore>;
+using Core =
+    std::variant<std::monostate, MatMulCore, ConvCore, NormMatMulCore, AttentionCore, ScanCore, SortCore, PluginCore>;
 
 // A buffer as one group sees it. Every slot's address is a multiple of 16 bytes.
 struct Slot {

@@ -3,6 +3,7 @@
 
 #include "fuse/group.hpp"
 #include "ir/error.hpp"
+#include "ir/plugin.hpp"
 
 namespace cupola {
 namespace {
@@ -28,6 +29,7 @@ struct CoreSettings {
   std::string operator()(const AttentionCore& core) const { return "attention " + to_string(Attr(core.attr)); }
   std::string operator()(const ScanCore& core) const { return fmt::format("scan {}", info(core.op).name); }
   std::string operator()(const SortCore& core) const { return core.descending ? "sort descending" : "sort"; }
+  std::string operator()(const PluginCore& core) const { return "plugin " + to_string(*core.call); }
 };
 
 struct CoreSummary {
@@ -54,6 +56,9 @@ struct CoreSummary {
   }
   std::string operator()(const ScanCore& core) const { return "scan " + dimensions(core.x.shape); }
   std::string operator()(const SortCore& core) const { return "sort " + dimensions(core.x.shape); }
+  std::string operator()(const PluginCore& core) const {
+    return "plugin " + core.call->plugin->name + " " + dimensions(core.call->results[0].shape);
+  }
 };
 
 std::string to_string(const Instruction& instruction) {

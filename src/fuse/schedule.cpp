@@ -20,6 +20,12 @@ std::optional<int> core_result(const Draft& step) {
   return operands_of(step.core).back()->slot;
 }
 
+// How many of its last operands the core writes.
+size_t results_of_core(const Draft& step) {
+  const auto* plugin = std::get_if<PluginCore>(&step.core);
+  return plugin != nullptr ? plugin->results : core_result(step) ? 1 : 0;
+}
+
 // Replaces each load of what the step itself stores by the stored value, and drops stores that no other step reads.
 void forward_stores(Draft& step, const std::vector<Buffer>& buffers, const std::vector<int>& other_readers) {
   const std::vector<Instruction> code = std::move(step.program.code);
@@ -117,7 +123,7 @@ Expr slice_stride(DType dtype, const Expr& count) {
 std::vector<int> buffers_read(const Draft& step) {
   std::vector<int> buffers;
   for (const Operand* operand : operands_of(step.core)) buffers.push_back(operand->slot);
-  if (core_result(step)) buffers.pop_back();
+  buffers.resize(buffers.size() - results_of_core(step));
   for (const Instruction& instruction : step.program.code) {
     if (instruction.code == Code::Load) buffers.push_back(instruction.slot);
   }
@@ -126,7 +132,8 @@ std::vector<int> buffers_read(const Draft& step) {
 
 std::vector<int> buffers_written(const Draft& step) {
   std::vector<int> buffers;
-  if (const auto result = core_result(step)) buffers.push_back(*result);
+  const std::vector<const Operand*> operands = operands_of(step.core);
+  for (const Operand* result : std::span(operands).last(results_of_core(step))) buffers.push_back(result->slot);
   if (step.statistics) buffers.push_back(step.statistics->slot);
   for (const Instruction& instruction : step.program.code) {
     if (instruction.writes()) buffers.push_back(instruction.slot);

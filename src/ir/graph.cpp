@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <array>
 
+#include "ir/plugin.hpp"
+
 namespace cupola {
 
-constexpr std::array<std::string_view, 19> kPrimNames = {
-    "input",  "constant", "fill", "index",  "pointwise", "cast",      "view", "gather",  "scatter",    "concat",
-    "reduce", "scan",     "sort", "matmul", "conv",      "attention", "loop", "moments", "norm_matmul"};
+constexpr std::array<std::string_view, 20> kPrimNames = {
+    "input",  "constant", "fill", "index",  "pointwise", "cast",      "view", "gather", "scatter", "concat",
+    "reduce", "scan",     "sort", "matmul", "conv",      "attention", "loop", "plugin", "moments", "norm_matmul"};
 static_assert(kPrimNames.size() == static_cast<size_t>(Prim::NormMatMul) + 1);
 
 std::string_view name_of(Prim prim) { return kPrimNames[static_cast<size_t>(prim)]; }
@@ -46,6 +48,11 @@ bool Graph::depends_on_a_count(const Expr& size) const {
 bool uses_symbol(const Node& node, int symbol) {
   const auto uses = [&](const Expr& expr) { return depends_on(expr, Atom::Kind::Symbol, symbol); };
   if (const auto* element = std::get_if<Expr>(&node.attr); element != nullptr && uses(*element)) return true;
+  if (const auto* plugin = std::get_if<PluginAttr>(&node.attr)) {
+    bool found = false;
+    for_each_size(*plugin->call, [&](const Expr& size) { found = found || uses(size); });
+    return found;
+  }
   const auto* scatter = std::get_if<ScatterAttr>(&node.attr);
   const IndexMap* index = scatter != nullptr ? &scatter->index : std::get_if<IndexMap>(&node.attr);
   return std::ranges::any_of(node.shape, uses) || (index != nullptr && std::ranges::any_of(*index, uses));

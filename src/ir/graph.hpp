@@ -36,6 +36,7 @@ enum class Prim : uint8_t {
   Conv,       // x[N, spatial..., C], weight[O, kernel..., C / groups] -> [N, spatial..., O]; ConvAttr
   Attention,  // q[B, Sq, H, D], k[B, Sk, Hk, D], v[B, Sk, Hk, Dv], mask[B, H, Sq, Sk]? -> [B, Sq, H, Dv]; AttentionAttr
   Loop,       // (first states..., sequences..., shared values...) LoopAttr
+  Plugin,     // (the tensors among its arguments...) PluginAttr
   // Passes make these two, for targets that can normalise rows as they multiply them. Both have a NormAttr.
   Moments,     // x[1, M, K] -> F32 [1, M, 2]: each row's mean, and the factor that gives it unit variance
   NormMatMul,  // as MatMul with B = 1, on (a - mean) * factor
@@ -109,8 +110,16 @@ struct LoopAttr {
   int sequences;  // at least one
 };
 
+struct PluginCall;  // in ir/plugin.hpp
+
+// One result of a user's kernel. Nodes with the same `use` and operands come from one run of it.
+struct PluginAttr {
+  std::shared_ptr<const PluginCall> call;
+  int use, result;
+};
+
 using Attr = std::variant<std::monostate, ConstantAttr, Scalar, Expr, Op, IndexMap, ScatterAttr, AxisAttr, ReduceAttr,
-                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr, LoopAttr>;
+                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr, LoopAttr, PluginAttr>;
 
 struct Node {
   Prim prim;

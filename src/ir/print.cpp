@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "ir/graph.hpp"
+#include "ir/plugin.hpp"
 
 namespace cupola {
 namespace {
@@ -38,6 +39,9 @@ struct AttrPrinter {
   }
   std::string operator()(const NormAttr& attr) const {
     return fmt::format("{} norm, epsilon {}", attr.centred ? "layer" : "rms", attr.epsilon);
+  }
+  std::string operator()(const PluginAttr& attr) const {
+    return fmt::format("result {} of use {}: {}", attr.result, attr.use, to_string(*attr.call));
   }
   std::string operator()(const LoopAttr& attr) const {
     return fmt::format("over {} sequences\n{}", attr.sequences, to_string(*attr.body));

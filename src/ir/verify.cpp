@@ -5,6 +5,7 @@
 
 #include "ir/error.hpp"
 #include "ir/graph.hpp"
+#include "ir/plugin.hpp"
 
 namespace cupola {
 namespace {
@@ -47,6 +48,7 @@ class NodeVerifier {
       case Prim::Conv: return conv();
       case Prim::Attention: return attention();
       case Prim::Loop: return loop();
+      case Prim::Plugin: return plugin();
       case Prim::Moments: return moments();
       case Prim::NormMatMul: matmul(); return normalises();
     }
@@ -239,6 +241,16 @@ class NodeVerifier {
     if (node_.inputs.size() == 3) return;
     require(in(3).shape == Shape{q[0], q[2], q[1], k[1]}, "its mask has the wrong shape");
     require(in(3).dtype == DType::Bool || in(3).dtype == node_.dtype, "its mask has the wrong type");
+  }
+
+  void plugin() const {
+    const auto& [call, use, result] = attr<PluginAttr>();
+    require(call && call->plugin && static_cast<size_t>(result) < call->results.size(), "it has no such result");
+    require(call->arguments.size() == call->plugin->parameters.size(), "it has the wrong number of arguments");
+    operands(count_tensors(call->arguments), count_tensors(call->arguments));
+    for_each_size(*call, [&](const Expr& size) { variables(size, {}, 0); });
+    require(call->results[result].dtype == node_.dtype, "its types differ");
+    shape_is(call->results[result].shape);
   }
 
   void loop() const {

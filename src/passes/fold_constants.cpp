@@ -24,7 +24,7 @@ std::vector<Fact> gather_facts(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const NodeRef node(graph, id);
     Fact& fact = facts[id];
-    fact.known = !node.is(Prim::Input) &&
+    fact.known = !node.is(Prim::Input) && !node.is(Prim::Plugin) &&
                  std::ranges::all_of(node->inputs, [&](NodeId input) { return facts[input].known; }) &&
                  is_static(graph[id]);
     if (!fact.known) continue;
@@ -56,6 +56,7 @@ Need need_of_operand(NodeRef user, int position, Need of_user) {
       const auto& [body, sequences] = user->as<LoopAttr>();
       return position >= std::ssize(body->outputs) + sequences ? Need::Dense : Need::Elements;
     }
+    case Prim::Plugin: return Need::Dense;
     case Prim::Attention:
     case Prim::Moments:
     case Prim::Scan:

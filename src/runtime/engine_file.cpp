@@ -169,7 +169,8 @@ Blueprint read_engine_file(const MappedFile& file, std::string_view name) {
   try {
     return read_blueprint(file);
   } catch (const Error& error) {
-    fail(ErrorKind::BadFile, "cannot load {}: {}", name, error.what());
+    const bool lacks_plugin = error.kind() == ErrorKind::Unavailable;
+    fail(lacks_plugin ? error.kind() : ErrorKind::BadFile, "cannot load {}: {}", name, error.what());
   } catch (const Json::exception& error) {
     fail(ErrorKind::BadFile, "cannot load {}: its manifest is not valid: {}", name, error.what());
   }

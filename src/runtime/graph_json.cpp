@@ -8,6 +8,7 @@
 
 #include "ir/error.hpp"
 #include "ir/polynomial.hpp"
+#include "runtime/plugin_json.hpp"
 
 namespace cupola {
 namespace {
@@ -113,6 +114,9 @@ class Writer {
   void put(Json& json, const LoopAttr& attr) {
     json["body"] = computation(*attr.body);
     json["sequences"] = attr.sequences;
+  }
+  void put(Json& json, const PluginAttr& attr) {
+    json["plugin"] = plugin_to_json(attr, [this](const Expr& size) { return expr(size); });
   }
   static void put(Json& /*json*/, const NormAttr& /*attr*/) {
     fail(ErrorKind::Internal, "an optimised graph is never saved");
@@ -239,6 +243,7 @@ class Reader {
                         json.at("groups")};
       case Prim::Attention: return AttentionAttr{real("scale_bits"), json.at("causal")};
       case Prim::Loop: return loop(json);
+      case Prim::Plugin: return plugin_from_json(json.at("plugin"), [this](const Json& size) { return expr(size); });
       case Prim::Input:
       case Prim::Cast:
       case Prim::MatMul:
