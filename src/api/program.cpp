@@ -122,6 +122,12 @@ void apply_specs(aten::Program& program, const cupola_compile_options& options) 
   aten::apply_input_specs(program, specs);
 }
 
+NamedTensors tensors_of(const aten::Program& program) {
+  NamedTensors tensors;
+  for (const aten::Weight& weight : program.weights) tensors.emplace(weight.name, weight.tensor);
+  return tensors;
+}
+
 // One call that compiles or examines a program, with its options applied.
 class Request {
  public:
@@ -166,7 +172,12 @@ class Request {
   Blueprint blueprint(const Settings& settings) const {
     for (const aten::Weight& weight : program_.weights) require_unchanged(weight.tensor.data);
     const auto metadata = required(options_.metadata, options_.metadata_size, "metadata");
-    return make_blueprint(lower(program_), settings, {metadata.begin(), metadata.end()});
+    Graph graph = lower(program_);
+    auto weights = find_weights(graph, tensors_of(program_));
+    Blueprint blueprint = make_blueprint(std::move(graph), settings, {metadata.begin(), metadata.end()});
+    blueprint.weights = std::move(weights);
+    note_consumed_weights(blueprint);
+    return blueprint;
   }
 
  private:

@@ -11,7 +11,7 @@
 #include "cupola/cupola.h"
 #include "import/aten_graph.hpp"
 #include "ir/error.hpp"
-#include "runtime/engine.hpp"
+#include "runtime/model.hpp"
 
 struct cupola_settings {
   cupola::Settings values;
@@ -22,10 +22,19 @@ struct cupola_program {
   std::shared_ptr<void> borrowed;  // calls the export's `release`, once its tensors are let go too
 };
 
+// One method of a model, with the state of one sequence.
 struct cupola_engine {
   cupola_engine(cupola::Blueprint blueprint, const cupola::Settings& settings, const cupola::Progress& progress);
+  // With no state, it begins a new sequence.
+  cupola_engine(std::shared_ptr<cupola::Model> its_model, size_t its_method, std::shared_ptr<cupola::State> its_state);
 
-  cupola::Engine engine;
+  // See Model::engine.
+  std::shared_ptr<const cupola::Engine> engine() const { return model->engine(method); }
+  const cupola::Signature& signature() const { return model->method(method).signature; }
+
+  std::shared_ptr<cupola::Model> model;
+  size_t method;
+  std::shared_ptr<cupola::State> state;  // null where the model has none
   std::string backend_name;
   std::vector<std::vector<const char*>> symbolic;  // for each input, then each output
 };

@@ -22,14 +22,13 @@ bool repeats_elements(const TensorRef& tensor) {
 
 }  // namespace
 
-Context::Context(const Plan& plan, const Signature& signature, Backend& backend, std::span<const Memory> state)
+Context::Context(const Plan& plan, const Signature& signature, Backend& backend, size_t state_count)
     : plan_(plan),
       signature_(signature),
       backend_(backend),
-      input_addresses_(signature.inputs().size()),
+      input_addresses_(signature.inputs().size() + state_count),
       output_addresses_(signature.outputs().size()),
       queue_(backend.make_queue()) {
-  for (const Memory& buffer : state) input_addresses_.push_back(buffer.get());
   const Schedule& schedule = plan.schedule();
   std::vector<bool> seen(schedule.buffers.size());
   for (const Step& step : schedule.steps) {
@@ -47,6 +46,10 @@ Context::Context(const Plan& plan, const Signature& signature, Backend& backend,
   for (size_t i = 0; i < signature.outputs().size(); ++i) {
     externals_.push_back({&signature.outputs()[i], true, &output_addresses_[i]});
   }
+}
+
+void Context::use_state(std::span<void* const> addresses) {
+  std::ranges::copy(addresses, input_addresses_.end() - std::ssize(addresses));
 }
 
 std::optional<Sizes> Context::count(std::span<const TensorRef> inputs, Sizes sizes, Stream stream) {

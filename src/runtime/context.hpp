@@ -16,7 +16,10 @@ class Context {
  public:
   static constexpr size_t kMostPreparedSizes = 64;
 
-  Context(const Plan& plan, const Signature& signature, Backend& backend, std::span<const Memory> state);
+  Context(const Plan& plan, const Signature& signature, Backend& backend, size_t state_count);
+
+  // For the calls that follow: an address for each state input.
+  void use_state(std::span<void* const> addresses);
 
   // Runs every phase but the last, waiting for each. Returns the sizes with the counts in them, which last until the
   // next call; or nothing where an index was out of range. The inputs have passed the signature's checks.

@@ -1,7 +1,6 @@
 #include "runtime/engine.hpp"
 
 #include <algorithm>
-#include <ostream>
 
 #include "ir/error.hpp"
 #include "plan/evaluate.hpp"
@@ -29,19 +28,6 @@ void check_precisions(const Graph& graph, const Settings& settings) {
     fail(ErrorKind::Unsupported, "enabled_precisions has {}, but converting a model to it is not available yet{}", name,
          is_half(dtype) ? fmt::format("; convert the model and its inputs with .to(torch.{}) first", name) : "");
   }
-}
-
-// The runner uploads a state's first value as it is, and again on a reset, when its source may be long gone.
-Blueprint with_own_state(Blueprint blueprint) {
-  for (GraphInput& input : blueprint.graph.inputs) {
-    if (!input.initial_state) continue;
-    require_unchanged(input.initial_state->data);
-    const Tensor copy = Tensor::allocate(input.initial_state->dtype, input.initial_state->shape);
-    std::copy_n(input.initial_state->data.get(), copy.bytes(), copy.data.get());
-    input.initial_state = copy;
-    input.order.clear();
-  }
-  return blueprint;
 }
 
 Tuning tuning_at(int64_t optimization_level) {
@@ -83,31 +69,34 @@ Schedule make_schedule(const Blueprint& blueprint, const Target& target, const P
   return schedule;
 }
 
-Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress)
-    : Engine(std::move(blueprint), settings, progress,
+Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared)
+    : Engine(std::move(blueprint), settings, progress, shared,
              choose_device(settings.text("backend"), settings.text("device"))) {}
 
-Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device)
-    : Engine(std::move(blueprint), settings, progress, device, backend_for(device)) {}
+Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared,
+               Device device)
+    : Engine(std::move(blueprint), settings, progress, device, backend_for(device), shared) {}
 
-Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device, Backend& backend)
-    : blueprint_(with_own_state(std::move(blueprint))),
+Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device, Backend& backend,
+               ConstantStore* shared)
+    : blueprint_(std::move(blueprint)),
       device_(device),
       backend_(backend),
       fingerprint_(backend.fingerprint()),
       signature_(blueprint_.graph, device),
-      plan_(make_plan(settings, progress)),
+      plan_(make_plan(settings, progress, shared)),
       runner_(blueprint_.graph, plan_, signature_, backend) {
   record_plan();
 }
 
-Plan Engine::make_plan(const Settings& settings, const Progress& progress) const {
+Plan Engine::make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) const {
   PlanOptions options;
   options.tuning = tuning_at(settings.count("optimization_level"));
   options.read_cache = settings.flag("reuse_cached_engines");
   options.write_cache = settings.flag("cache_built_engines");
   options.workspace_limit = static_cast<size_t>(settings.count("workspace_size"));
   options.progress = progress;
+  options.shared_constants = shared;
   if (const auto tuned = blueprint_.plans.find(fingerprint_); tuned != blueprint_.plans.end()) {
     options.choices = tuned->second.choices;
     if (const auto preload = backend_entry(device_).preload_binaries) preload(tuned->second.binaries);
@@ -119,7 +108,8 @@ Plan Engine::make_plan(const Settings& settings, const Progress& progress) const
 
 void Engine::record_plan() {
   TunedPlan& tuned = blueprint_.plans[fingerprint_];
-  tuned.choices = plan_.choices();
+  // Older choices stay, so that weights that come back after a refit get the same kernels, and give the same bits.
+  for (const auto& [group, tactic] : plan_.choices()) tuned.choices[group] = tactic;
   std::vector<const Kernel*> kernels;
   for (size_t i = 0; i < plan_.steps().size(); ++i) {
     const PlannedStep& step = plan_.steps()[i];
@@ -135,9 +125,6 @@ double Engine::seconds_of(const Step& step) const {
   return found != seconds.end() ? found->second : 0;
 }
 
-void Engine::save(const std::filesystem::path& path) const {
-  write_atomically(
-      path, [&](std::ostream& out) { write_engine_file(blueprint_, [&](std::string_view bytes) { out << bytes; }); });
-}
+void Engine::save(const std::filesystem::path& path) const { save_engine_file(blueprint_, path); }
 
 }  // namespace cupola

@@ -1,4 +1,4 @@
-// A model made ready to run on one device.
+// One method of a model, with one set of weights, made ready to run on one device.
 #pragma once
 
 #include <functional>
@@ -20,8 +20,9 @@ Schedule make_schedule(const Blueprint& blueprint, const Target& target, const P
 class Engine {
  public:
   // Tunes whatever the blueprint's plans do not settle for this backend.
-  Engine(Blueprint blueprint, const Settings& settings, const Progress& progress = {});
-  Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device, Backend& backend);
+  Engine(Blueprint blueprint, const Settings& settings, const Progress& progress = {}, ConstantStore* shared = nullptr);
+  Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device, Backend& backend,
+         ConstantStore* shared = nullptr);
 
   Device device() const { return device_; }
   Backend& backend() const { return backend_; }
@@ -35,8 +36,8 @@ class Engine {
   void save(const std::filesystem::path& path) const;
 
  private:
-  Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, Device device);
-  Plan make_plan(const Settings& settings, const Progress& progress) const;
+  Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared, Device device);
+  Plan make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) const;
   void record_plan();
 
   Blueprint blueprint_;

@@ -6,10 +6,12 @@
 #include <cstddef>
 #include <cstring>
 #include <nlohmann/json.hpp>
+#include <ostream>
 
 #include "ir/error.hpp"
 #include "platform/cache.hpp"
 #include "runtime/graph_json.hpp"
+#include "runtime/weights.hpp"
 
 namespace cupola {
 namespace {
@@ -51,11 +53,23 @@ class BlobList {
   std::map<std::pair<const void*, size_t>, size_t> numbers_;
 };
 
-std::string make_manifest(const Blueprint& blueprint, BlobList& blobs) {
-  Json manifest;
-  manifest["graph"] = graph_to_json(blueprint.graph, [&](const Tensor& tensor) {
+Json method_json(const Blueprint& blueprint, BlobList& blobs) {
+  const auto store = [&](const Tensor& tensor) {
     return blobs.add({reinterpret_cast<const char*>(tensor.data.get()), tensor.bytes()});
-  });
+  };
+  Json manifest;
+  manifest["method"] = blueprint.method;
+  manifest["graph"] = graph_to_json(blueprint.graph, store);
+  for (const auto& [name, weight] : blueprint.weights) {
+    Json& json = manifest["weights"][name];
+    if (weight.use != NamedWeight::Use::Held) {
+      json = weight.use == NamedWeight::Use::Unused ? "unused" : "consumed";
+      continue;
+    }
+    json["blob"] = store(weight.tensor);
+    json["dtype"] = name_of(weight.tensor.dtype);
+    json["shape"] = weight.tensor.shape;
+  }
   manifest["tf32_matmul"] = blueprint.precision.tf32_matmul;
   manifest["tf32_conv"] = blueprint.precision.tf32_conv;
   manifest["metadata"] = blobs.add(blueprint.metadata);
@@ -67,6 +81,12 @@ std::string make_manifest(const Blueprint& blueprint, BlobList& blobs) {
     json["binaries"] = Json::object();
     for (const KernelBinary& binary : plan.binaries) json["binaries"][binary.key] = blobs.add(binary.image);
   }
+  return manifest;
+}
+
+std::string make_manifest(const Blueprint& blueprint, BlobList& blobs) {
+  Json manifest = method_json(blueprint, blobs);
+  for (const Blueprint& other : blueprint.other_methods) manifest["other_methods"].push_back(method_json(other, blobs));
   for (const std::string_view blob : blobs.all()) {
     Json& json = manifest["blobs"].emplace_back();
     json["bytes"] = blob.size();
@@ -115,10 +135,15 @@ std::vector<MappedFile> read_blobs(const MappedFile& file, size_t position, cons
   return blobs;
 }
 
-Blueprint read_blueprint(const MappedFile& file) {
-  const std::string_view text = read_manifest(file.text());
-  const Json manifest = Json::parse(text);
-  const std::vector<MappedFile> blobs = read_blobs(file, sizeof(Header) + text.size(), manifest.at("blobs"));
+NamedWeight read_weight(const Json& json, const std::vector<MappedFile>& blobs) {
+  if (json.is_string()) return {json == "unused" ? NamedWeight::Use::Unused : NamedWeight::Use::Consumed};
+  const size_t blob = json.at("blob");
+  const std::optional<DType> dtype = dtype_named(json.at("dtype").get<std::string>());
+  if (blob >= blobs.size() || !dtype) refuse("it names a weight that it lacks");
+  return {NamedWeight::Use::Held, {*dtype, json.at("shape").get<std::vector<int64_t>>(), blobs[blob].data}};
+}
+
+Blueprint read_method(const Json& manifest, const std::vector<MappedFile>& blobs) {
   const auto blob_text = [&](const Json& number) {
     if (number.get<size_t>() >= blobs.size()) refuse("it refers to a blob that it lacks");
     return std::string(blobs[number.get<size_t>()].text());
@@ -131,6 +156,22 @@ Blueprint read_blueprint(const MappedFile& file) {
     json.at("tactics").get_to(plan.choices);
     json.at("seconds").get_to(plan.seconds);
     for (const auto& [key, number] : json.at("binaries").items()) plan.binaries.push_back({key, blob_text(number)});
+  }
+  blueprint.method = manifest.value("method", blueprint.method);
+  if (const auto weights = manifest.find("weights"); weights != manifest.end()) {
+    for (const auto& [name, json] : weights->items()) blueprint.weights[name] = read_weight(json, blobs);
+  }
+  note_consumed_weights(blueprint);  // so that every tensor that is left has been checked with the graph
+  return blueprint;
+}
+
+Blueprint read_blueprint(const MappedFile& file) {
+  const std::string_view text = read_manifest(file.text());
+  const Json manifest = Json::parse(text);
+  const std::vector<MappedFile> blobs = read_blobs(file, sizeof(Header) + text.size(), manifest.at("blobs"));
+  Blueprint blueprint = read_method(manifest, blobs);
+  if (const auto others = manifest.find("other_methods"); others != manifest.end()) {
+    for (const Json& other : *others) blueprint.other_methods.push_back(read_method(other, blobs));
   }
   return blueprint;
 }
@@ -145,6 +186,7 @@ void require_weights_unchanged(const Graph& graph) {
 
 void write_engine_file(const Blueprint& blueprint, const std::function<void(std::string_view)>& write) {
   require_weights_unchanged(blueprint.graph);
+  for (const Blueprint& other : blueprint.other_methods) require_weights_unchanged(other.graph);
   BlobList blobs;
   const std::string manifest = make_manifest(blueprint, blobs);
   Header header{{}, kVersion, sizeof(Header) + manifest.size(), manifest.size(), {}};
@@ -163,6 +205,11 @@ void write_engine_file(const Blueprint& blueprint, const std::function<void(std:
     append(std::string(padding_after(position), '\0'));
     append(blob);
   }
+}
+
+void save_engine_file(const Blueprint& blueprint, const std::filesystem::path& path) {
+  write_atomically(
+      path, [&](std::ostream& out) { write_engine_file(blueprint, [&](std::string_view bytes) { out << bytes; }); });
 }
 
 Blueprint read_engine_file(const MappedFile& file, std::string_view name) {

@@ -1,7 +1,9 @@
 #include "runtime/runner.hpp"
 
 #include <algorithm>
+#include <optional>
 #include <set>
+#include <utility>
 
 #include "ir/error.hpp"
 
@@ -63,9 +65,10 @@ std::string modules_that_index(const Schedule& schedule) {
 
 class Runner::Loan {
  public:
-  Loan(Runner& runner, Stream stream) : runner_(runner), turn_(runner.state_mutex_, std::defer_lock) {
-    if (!runner.state_.empty()) turn_.lock();
+  Loan(Runner& runner, Stream stream, State* state) : runner_(runner) {
+    if (state != nullptr) turn_.emplace(*state, stream);
     context_ = runner.borrow(stream);
+    if (state != nullptr) context_->use_state(state->addresses());
   }
   ~Loan() { runner_.give_back(std::move(context_)); }
   Loan(const Loan&) = delete;
@@ -75,35 +78,31 @@ class Runner::Loan {
 
  private:
   Runner& runner_;
-  std::unique_lock<std::mutex> turn_;
+  std::optional<State::Turn> turn_;
   std::unique_ptr<Context> context_;
 };
 
 Runner::Runner(const Graph& graph, const Plan& plan, const Signature& signature, Backend& backend)
-    : plan_(plan),
+    : graph_(graph),
+      plan_(plan),
       signature_(signature),
       backend_(backend),
       asynchronous_(backend.is_asynchronous()),
+      state_count_(graph.inputs.size() - signature.inputs().size()),
       checks_indices_(std::ranges::any_of(plan.schedule().steps, checks_indices)),
       waits_for_indices_(checks_indices_ && (!asynchronous_ || bad_index_can_reach_integers(plan.schedule()))),
-      indexing_modules_(other_causes(plan.schedule()) + modules_that_index(plan.schedule())) {
-  for (const GraphInput& input : graph.inputs) {
-    if (!input.initial_state) continue;
-    initial_state_.push_back(*input.initial_state);
-    state_.push_back(backend.allocate(std::max<size_t>(input.initial_state->bytes(), 1)));
-  }
-  upload_state();
-}
+      indexing_modules_(other_causes(plan.schedule()) + modules_that_index(plan.schedule())) {}
 
-void Runner::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream) {
+void Runner::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream, State* state) {
   run_allocating(
-      inputs, [&outputs](Sizes) { return outputs; }, stream);
+      inputs, [&outputs](Sizes) { return outputs; }, stream, state);
 }
 
-void Runner::run_allocating(std::span<const TensorRef> inputs, const OutputSource& source, Stream stream) {
+void Runner::run_allocating(std::span<const TensorRef> inputs, const OutputSource& source, Stream stream,
+                            State* state) {
   const Sizes given = signature_.check_inputs(inputs);
-  if (checks_indices_ && asynchronous_) raise_pending_index_error();
-  const Loan context(*this, stream);
+  raise_pending_index_error();
+  const Loan context(*this, stream, state_or_own(state));
   const std::optional<Sizes> sizes = context->count(inputs, given, stream);
   if (!sizes) raise_index_error("");
   const std::span<const TensorRef> outputs = source(*sizes);
@@ -116,19 +115,31 @@ void Runner::run_allocating(std::span<const TensorRef> inputs, const OutputSourc
 
 void Runner::synchronize(Stream stream) {
   backend_.synchronize(stream);
-  if (checks_indices_) raise_pending_index_error();
+  raise_pending_index_error();
 }
 
-void Runner::reset_state() {
-  if (state_.empty()) return;
-  const Loan context(*this, nullptr);
-  context->wait();
-  upload_state();
+void Runner::reset_state(State* state) {
+  if (state_count_ > 0) state_or_own(state)->reset(graph_);
+}
+
+bool Runner::is_captured() {
+  const std::scoped_lock lock(pool_mutex_);
+  return !captured_.empty();
+}
+
+void Runner::take_over_from(Runner& old) {
+  {
+    const std::scoped_lock lock(old.pool_mutex_);
+    for (const auto& context : old.idle_) context->wait();
+  }
+  inherited_index_error_ = old.take_index_error();
 }
 
 Runner::Usage Runner::usage() {
   Usage usage;
-  for (const Tensor& tensor : initial_state_) usage.state_bytes += tensor.bytes();
+  for (const GraphInput& input : graph_.inputs) {
+    if (input.initial_state) usage.state_bytes += input.initial_state->bytes();
+  }
   const std::scoped_lock lock(pool_mutex_);
   for (const auto* contexts : {&idle_, &captured_}) {
     usage.contexts += contexts->size();
@@ -144,15 +155,14 @@ std::unique_ptr<Context> Runner::borrow(Stream stream) {
     for (auto it = idle_.begin(); it != idle_.end(); ++it) {
       if (!asynchronous_ || (*it)->last_stream() == stream) chosen = it;
     }
-    // With state there is one context, whose queue puts the calls of different streams in order.
-    if (chosen == idle_.end() && idle_.size() >= (state_.empty() ? kMostStreams : 1)) chosen = idle_.begin();
+    if (chosen == idle_.end() && idle_.size() >= kMostStreams) chosen = idle_.begin();
     if (chosen != idle_.end()) {
       std::unique_ptr<Context> context = std::move(*chosen);
       idle_.erase(chosen);
       return context;
     }
   }
-  return std::make_unique<Context>(plan_, signature_, backend_, state_);
+  return std::make_unique<Context>(plan_, signature_, backend_, state_count_);
 }
 
 void Runner::give_back(std::unique_ptr<Context> context) {
@@ -161,20 +171,26 @@ void Runner::give_back(std::unique_ptr<Context> context) {
   contexts.push_back(std::move(context));
 }
 
-void Runner::upload_state() {
-  for (size_t i = 0; i < state_.size(); ++i) {
-    const Tensor& tensor = initial_state_[i];
-    if (tensor.bytes() > 0) backend_.upload(state_[i].get(), tensor.data.get(), tensor.bytes());
-  }
+State* Runner::state_or_own(State* state) {
+  if (state != nullptr || state_count_ == 0) return state;
+  const std::scoped_lock lock(pool_mutex_);
+  if (!own_state_) own_state_ = std::make_unique<State>(graph_, backend_);
+  return own_state_.get();
 }
 
-void Runner::raise_pending_index_error() {
-  bool failed = false;
+bool Runner::take_index_error() {
   const std::scoped_lock lock(pool_mutex_);
+  bool failed = std::exchange(inherited_index_error_, false);
   for (const auto* contexts : {&idle_, &captured_}) {
     for (const auto& context : *contexts) failed |= context->take_index_error();
   }
-  if (failed) raise_index_error(" during an earlier call, whose results are not valid");
+  return failed;
+}
+
+void Runner::raise_pending_index_error() {
+  if (checks_indices_ && asynchronous_ && take_index_error()) {
+    raise_index_error(" during an earlier call, whose results are not valid");
+  }
 }
 
 void Runner::raise_index_error(std::string_view when) const {

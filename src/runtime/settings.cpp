@@ -64,7 +64,6 @@ void check_capability(Json& value) {
 }
 
 constexpr std::string_view kNoAutocast = "Convert the model with .half() or .bfloat16(), or export it under autocast.";
-constexpr std::string_view kNoRefit = "Compile again with the new weights; the tuning results are reused.";
 constexpr std::string_view kOneCache =
     "The environment variables CUPOLA_CACHE_DIR and CUPOLA_CACHE_SIZE set the cache.";
 constexpr std::string_view kNeverNarrowed = "64-bit types run as they are.";
@@ -96,6 +95,9 @@ constexpr Definition kDefinitions[] = {
     {"check", FrontEnd, Flag, "true", "Compare the engine with PyTorch on the example inputs."},
     {"dryrun", FrontEnd, Flag, "false", "Report what would be compiled, and build nothing."},
     {"input_signature", FrontEnd, Any, "null", "Nested inputs, in place of inputs."},
+    {"immutable_weights", FrontEnd, Flag, "true",
+     "For torch.compile. Every other engine can be refitted, whatever it is."},
+    {"refit", FrontEnd, Flag, "false", "Never needed: every engine can be refitted."},
 
     {"enable_autocast", Missing, Flag, "false", kNoAutocast},
     {"autocast_low_precision_type", Missing, Any, "null", kNoAutocast},
@@ -108,8 +110,6 @@ constexpr Definition kDefinitions[] = {
     {"engine_cache_size", Missing, Count, "null", kOneCache},
     {"timing_cache_path", Missing, Text, "null", kOneCache},
     {"custom_engine_cache", Missing, Any, "null", kOneCache},
-    {"immutable_weights", Missing, Flag, "true", kNoRefit},
-    {"refit", Missing, Flag, "false", kNoRefit},
     {"calibrator", Missing, Any, "null", "Cupola does not quantise."},
     {"strip_engine_weights", Missing, Flag, "false", "An engine file always holds its weights."},
     {"enable_weight_streaming", Missing, Flag, "false", "All weights stay on the device."},
