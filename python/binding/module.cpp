@@ -1,5 +1,6 @@
 // cupola._native: the C interface, for the package's own use. _native.pyi lists what it offers.
 #include <cupola/partition.h>
+#include <cupola/process.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -188,6 +189,10 @@ void bind(nb::module_& module) {
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);
 
   module.def("version", cupola_version);
+  module.def("library_path", [] { return collect(cupola_library_path); });
+  module.def("cache_directory", [] { return collect(cupola_cache_directory); });
+  module.def("get_cuda_graphs", [] { return cupola_get_cuda_graphs() != 0; });
+  module.def("set_cuda_graphs", [](bool enabled) { cupola_set_cuda_graphs(enabled ? 1 : 0); });
   module.def("get_log_level", [] { return static_cast<int>(cupola_get_log_level()); });
   module.def("set_log_level", [](int level) { cupola_set_log_level(static_cast<cupola_log_level>(level)); });
   module.def("log", [](int level, const char* message) { cupola_log(static_cast<cupola_log_level>(level), message); });

@@ -70,8 +70,12 @@ class Trial {
     }
   }
 
-  // Of the kernel that ran last.
-  double time() { return stage_.time(); }
+  // The mean time of the kernel that ran last.
+  double time(int timings) {
+    double sum = 0;
+    for (int i = 0; i < timings; ++i) sum += stage_.time();
+    return sum / timings;
+  }
 
  private:
   std::span<std::byte> memory(const Buffer& buffer) const { return {stage_.address(buffer), bytes_of(buffer, hints_)}; }
@@ -146,14 +150,14 @@ void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Qu
   // A time that decides nothing is only of use in the log.
   const auto contends = [](const Candidate& candidate) { return candidate.kernel && !candidate.tactic.reference_only; };
   const bool timed = std::ranges::count_if(candidates, contends) > 1 || logs(LogLevel::Debug);
-  if (timed && contends(candidates[0])) candidates[0].seconds = trial.time();
+  if (timed && contends(candidates[0])) candidates[0].seconds = trial.time(contest.timings);
 
   for (int id = 1; id < std::ssize(candidates); ++id) {
     Candidate& candidate = candidates[id];
     if (!contends(candidate)) continue;
     try {
       trial.check(candidate.kernel);
-      if (timed) candidate.seconds = trial.time();
+      if (timed) candidate.seconds = trial.time(contest.timings);
     } catch (const std::exception& error) {
       contest.drop(candidate, error);
       continue;

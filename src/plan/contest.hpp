@@ -25,6 +25,7 @@ struct Contest {
   std::vector<int> steps;  // those of the schedule that have this group
   std::vector<Candidate> candidates;
   int winner = -1;
+  int timings = 1;     // of each candidate, whose mean counts
   bool tuned = false;  // its candidates were checked and timed just now
 
   // Makes the steps run this candidate. Their constants must then be placed again.

@@ -31,6 +31,7 @@ struct PlanOptions {
   // The sizes that calls may have. Where they are given, dynamic groups are tuned across them, not at the hints alone.
   std::vector<Symbol> symbols = {};
   std::vector<Guard> guards = {};
+  int timings = 1;         // of each tactic, whose mean decides
   bool read_cache = true;  // of kernels and tuning results, on disk
   bool write_cache = true;
   // Where these are empty, the environment decides. Tuning results follow the first unless the second is given.

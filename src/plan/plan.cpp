@@ -99,6 +99,7 @@ class Tuner {
     int done = 0;
     for (Contest& contest : contests_) {
       if (contest.winner >= 0) continue;
+      contest.timings = options_.timings;
       try {
         run_trials(contest, schedule_, backend_, *queue, hints_);
       } catch (const Error& error) {
@@ -143,6 +144,7 @@ class Tuner {
     std::string key =
         fmt::format("{}\n{}\n{}\n", backend_.fingerprint(), static_cast<int>(options_.tuning), contest.text);
     if (options_.workspace_limit > 0) key += fmt::format("workspace {}\n", options_.workspace_limit);
+    if (options_.timings > 1) key += fmt::format("timings {}\n", options_.timings);
     for (const int64_t hint : hints_) key += fmt::format("{} ", hint);
     for (const Candidate& candidate : contest.candidates) key += "\n" + candidate.tactic.name;
     return key;

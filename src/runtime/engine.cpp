@@ -92,6 +92,7 @@ Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& pr
 Plan Engine::make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) const {
   PlanOptions options;
   options.tuning = tuning_at(settings.count("optimization_level"));
+  options.timings = static_cast<int>(settings.count("num_avg_timing_iters"));
   options.read_cache = settings.flag("reuse_cached_engines");
   options.write_cache = settings.flag("cache_built_engines");
   options.workspace_limit = static_cast<size_t>(settings.count("workspace_size"));

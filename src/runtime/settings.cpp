@@ -48,6 +48,11 @@ void check_level(Json& value) {
   if (value > 5) fail(ErrorKind::InvalidArgument, "optimization_level is from 0 to 5, got {}", value.dump());
 }
 
+void check_timings(Json& value) {
+  if (value >= 1 && value <= 1000) return;
+  fail(ErrorKind::InvalidArgument, "num_avg_timing_iters is from 1 to 1000, got {}", value.dump());
+}
+
 void check_precisions(Json& value) {
   for (Json& precision : value) {
     const auto dtype = dtype_spelled(precision.get<std::string>());
@@ -83,6 +88,7 @@ constexpr Definition kDefinitions[] = {
     {"allow_tf32_matmul", Core, Flag, "false", "As torch.backends.cuda.matmul.allow_tf32."},
     {"optimization_level", Core, Count, "3",
      "0 times nothing; 1 and 2 time each kernel alone; 3 to 5 also time the best in the whole engine.", check_level},
+    {"num_avg_timing_iters", Core, Count, "1", "How often each tactic is timed. The mean decides.", check_timings},
     {"workspace_size", Core, Count, "0", "The most scratch bytes that a kernel may need at the tuned sizes; 0 is any."},
     {"cache_built_engines", Core, Flag, "true", "Write tuning results to the cache."},
     {"reuse_cached_engines", Core, Flag, "true", "Read tuning results from the cache."},
@@ -105,7 +111,6 @@ constexpr Definition kDefinitions[] = {
     {"autocast_excluded_ops", Missing, List, "[]", kNoAutocast},
     {"autocast_max_output_threshold", Missing, Any, "512", kNoAutocast},
     {"autocast_calibration_dataloader", Missing, Any, "null", kNoAutocast},
-    {"num_avg_timing_iters", Missing, Count, "1", "The timer chooses its own number of runs."},
     {"engine_cache_dir", Missing, Text, "null", kOneCache},
     {"engine_cache_size", Missing, Count, "null", kOneCache},
     {"timing_cache_path", Missing, Text, "null", kOneCache},

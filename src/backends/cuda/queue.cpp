@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "backends/cuda/graph_switch.hpp"
 #include "backends/cuda/launcher.hpp"
 #include "ir/error.hpp"
 #include "platform/log.hpp"
@@ -46,8 +47,9 @@ class CudaSequence final : public Sequence {
     const ContextScope scope(settings_.context);
     // Inside the caller's capture, plain launches become nodes of the caller's graph.
     const bool capturing = queue_->capturing ? *queue_->capturing : is_capturing(stream);
-    if (!capturing && has_run_ && !has_tried_graph_) record(launches);
-    if (capturing || !graph_) {
+    const bool plain = capturing || !graphs_enabled;
+    if (!plain && has_run_ && !has_tried_graph_) record(launches);
+    if (plain || !graph_) {
       launch_plainly(settings_, launches, sizes_, stream);
       has_run_ = true;
       return;
@@ -62,6 +64,7 @@ class CudaSequence final : public Sequence {
     has_tried_graph_ = true;
     try {
       graph_.emplace(settings_, launches, sizes_, queue_->idle.get());
+      log(LogLevel::Debug, fmt::format("recorded a CUDA graph of {} launches", launches.size()));
     } catch (const Error& error) {
       log(LogLevel::Warning, fmt::format("Running without a CUDA graph, which is slower: {}", error.what()));
     }

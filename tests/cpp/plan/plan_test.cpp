@@ -139,6 +139,13 @@ TEST_F(Planning, TheFastestWinsAndEqualGroupsAreTunedOnce) {
   EXPECT_EQ(run(tuned), 30);
 }
 
+TEST_F(Planning, EachTacticIsTimedAsOftenAsAsked) {
+  backend_.scripts = {{"slow", 9}, {"fast", 1}};
+  plan();
+  EXPECT_DOUBLE_EQ(plan({.timings = 4}).steps()[0].seconds, 1);
+  EXPECT_EQ(backend_.timings, 8);
+}
+
 TEST_F(Planning, AWrongTacticNeverWins) {
   using Result = std::span<float>;
   const std::vector<Script> faults = {
