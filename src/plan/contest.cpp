@@ -133,6 +133,8 @@ void Contest::drop(Candidate& candidate, const std::exception& error) const {
 }
 
 bool can_be_checked(const Group& group, Sizes hints) {
+  // A user's kernel need not survive made-up data.
+  if (std::holds_alternative<PluginCore>(group.core)) return false;
   // Made-up indices collide, and kernels may settle collisions in any order.
   const auto scatters = [](const Instruction& instruction) {
     return instruction.writes() && depends_on(instruction.index, Atom::Kind::Value);

@@ -42,6 +42,15 @@ std::vector<Swap> swaps_to_try(std::span<Contest> contests) {
   return swaps;
 }
 
+// A user's kernel need not survive made-up data, and its time is the same whatever the others do.
+std::vector<PlannedStep> without_plugins(const Schedule& schedule, std::span<const PlannedStep> steps) {
+  std::vector<PlannedStep> ours(steps.begin(), steps.end());
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (std::holds_alternative<PluginCore>(schedule.steps[i].group.core)) ours[i].kernel = nullptr;
+  }
+  return ours;
+}
+
 }  // namespace
 
 void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std::span<PlannedStep> steps,
@@ -57,7 +66,7 @@ void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std:
   const auto time_with = [&](const Contest& contest, int candidate) {
     contest.assign(candidate, steps);
     constants.place(schedule, steps);
-    stage.load(steps);
+    stage.load(without_plugins(schedule, steps));
     return stage.time();
   };
 

@@ -7,6 +7,7 @@
 #include <new>
 
 #include "backends/cpu/kernel.hpp"
+#include "backends/cpu/plugin_kernel.hpp"
 #include "ir/error.hpp"
 #include "platform/pages.hpp"
 #include "platform/parallel.hpp"
@@ -125,6 +126,7 @@ class CpuBackend final : public Backend {
     if (std::holds_alternative<AttentionCore>(group.core)) return plain("attention", make_attention_job);
     if (std::holds_alternative<ScanCore>(group.core)) return plain("scan", make_scan_job);
     if (std::holds_alternative<SortCore>(group.core)) return plain("sort", make_sort_job);
+    if (std::holds_alternative<PluginCore>(group.core)) return {plugin_tactic(group)};
     if (compute_type(group.slots[operands_of(group.core)[0]->slot].dtype) == DType::F32) {
       return {{"packed", [&group] { return make_product_kernel(group); }}};
     }

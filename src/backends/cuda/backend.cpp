@@ -24,6 +24,7 @@ class BuiltKernel final : public CudaKernel {
   size_t workspace_bytes(Sizes sizes) const override { return kernel_->workspace_bytes(sizes); }
   std::optional<Packing> packing(int slot) const override { return kernel_->packing(slot); }
   void enqueue(Launcher& launcher, const Call& call) const override { kernel_->enqueue(launcher, call); }
+  bool is_capturable() const override { return kernel_->is_capturable(); }
   const std::vector<std::shared_ptr<const Binary>>& binaries() const { return binaries_; }
 
  private:

@@ -85,6 +85,8 @@ class CudaKernel : public Kernel {
  public:
   // Makes the same number of launches, of the same functions, whenever the sizes are the same.
   virtual void enqueue(Launcher& launcher, const Call& call) const = 0;
+  // Otherwise a LaunchGraph enqueues it afresh on every run, between the graphs of the other launches.
+  virtual bool is_capturable() const { return true; }
 };
 
 }  // namespace cupola::cuda

@@ -170,6 +170,15 @@ struct LaunchGraph::External {
   Bytes upcoming;
   std::vector<void*> slots;  // as the executable has them
   std::vector<Node> nodes;
+  size_t part;
+};
+
+// A graph, or else one launch that cannot be in any.
+struct LaunchGraph::Part {
+  Owned<CUgraph> graph;  // its nodes name those of the executable
+  Owned<CUgraphExec> executable;
+  size_t launch = 0;
+  Launch plain;
 };
 
 class LaunchGraph::Recorder final : public StreamLauncher {
@@ -191,7 +200,8 @@ class LaunchGraph::Recorder final : public StreamLauncher {
 
 class LaunchGraph::Patcher final : public Launcher {
  public:
-  Patcher(LaunchGraph& graph, std::span<Node> nodes) : graph_(graph), nodes_(nodes) {}
+  Patcher(LaunchGraph& graph, External& external)
+      : graph_(graph), executable_(graph.parts_[external.part].executable.get()), nodes_(external.nodes) {}
 
   // A node's edges and attributes, its cluster among them, are no part of its parameters, and stay as they are.
   void launch(const Function& function, const Grid& grid, const Arguments& arguments) override {
@@ -210,7 +220,7 @@ class LaunchGraph::Patcher final : public Launcher {
     parameters.blockDimY = parameters.blockDimZ = 1;
     parameters.sharedMemBytes = grid.shared_bytes;
     parameters.kernelParams = graph_.parameters_.fill(function, arguments);
-    check_launch(driver().cuGraphExecKernelNodeSetParams(graph_.executable_.get(), node.handle, &parameters),
+    check_launch(driver().cuGraphExecKernelNodeSetParams(executable_, node.handle, &parameters),
                  "cuGraphExecKernelNodeSetParams", function, grid);
     node.arguments.assign(bytes.begin(), bytes.end());
   }
@@ -219,39 +229,62 @@ class LaunchGraph::Patcher final : public Launcher {
 
  private:
   LaunchGraph& graph_;
+  CUgraphExec executable_;
   std::span<Node> nodes_;
 };
 
 LaunchGraph::LaunchGraph(const LaunchSettings& settings, std::span<const Launch> launches, Sizes sizes, CUstream idle)
-    : settings_(settings) {
+    : settings_(settings), sizes_(sizes.begin(), sizes.end()) {
   const SetupScope scope(settings.context);
   const std::vector<Bytes> upcoming = find_upcoming(launches);
-  Capture capture(settings.context, idle);
-  Recorder recorder(settings, idle, capture);
-  for (size_t i = 0; i < launches.size(); ++i) {
-    if (launches[i].external) externals_.push_back({i, upcoming[i], launches[i].slots, {}});
-    recorder.nodes = launches[i].external ? &externals_.back().nodes : nullptr;
-    enqueue(recorder, launches, i, sizes, upcoming[i]);
+  const auto is_capturable = [&](size_t i) {
+    return static_cast<const CudaKernel*>(launches[i].kernel)->is_capturable();
+  };
+  for (size_t i = 0; i < launches.size();) {
+    Part& part = parts_.emplace_back();
+    if (!is_capturable(i)) {
+      part.launch = i;
+      part.plain = launches[i++];
+      continue;
+    }
+    Capture capture(settings.context, idle);
+    Recorder recorder(settings, idle, capture);
+    for (; i < launches.size() && is_capturable(i); ++i) {
+      if (launches[i].external) externals_.push_back({i, upcoming[i], launches[i].slots, {}, parts_.size() - 1});
+      recorder.nodes = launches[i].external ? &externals_.back().nodes : nullptr;
+      enqueue(recorder, launches, i, sizes, upcoming[i]);
+    }
+    part.graph = capture.finish();
+    CUgraphExec executable = nullptr;
+    CUPOLA_CU(cuGraphInstantiateWithFlags, &executable, part.graph.get(), 0);
+    part.executable = own(settings.context, executable, driver().cuGraphExecDestroy);
   }
-  graph_ = capture.finish();
-  CUgraphExec executable = nullptr;
-  CUPOLA_CU(cuGraphInstantiateWithFlags, &executable, graph_.get(), 0);
-  executable_ = own(settings.context, executable, driver().cuGraphExecDestroy);
 }
 
 LaunchGraph::~LaunchGraph() = default;
 
 void LaunchGraph::patch(std::span<const Launch> launches, Sizes sizes) {
+  for (Part& part : parts_) {
+    if (!part.executable) part.plain.slots = launches[part.launch].slots;
+  }
   for (External& external : externals_) {
     const Launch& launch = launches[external.launch];
     if (launch.slots == external.slots) continue;
     external.slots.clear();  // after an error part way, no addresses are current
-    Patcher patcher(*this, external.nodes);
+    Patcher patcher(*this, external);
     enqueue(patcher, launches, external.launch, sizes, external.upcoming);
     external.slots = launch.slots;
   }
 }
 
-void LaunchGraph::launch(CUstream stream) const { CUPOLA_CU(cuGraphLaunch, executable_.get(), stream); }
+void LaunchGraph::launch(CUstream stream) const {
+  for (const Part& part : parts_) {
+    if (part.executable) {
+      CUPOLA_CU(cuGraphLaunch, part.executable.get(), stream);
+    } else {
+      launch_plainly(settings_, {&part.plain, 1}, sizes_, stream);
+    }
+  }
+}
 
 }  // namespace cupola::cuda

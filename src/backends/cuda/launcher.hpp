@@ -71,12 +71,13 @@ class LaunchGraph {
  private:
   struct Node;
   struct External;
+  struct Part;
   class Recorder;
   class Patcher;
 
   LaunchSettings settings_;
-  Owned<CUgraph> graph_;  // its nodes name those of the executable
-  Owned<CUgraphExec> executable_;
+  std::vector<int64_t> sizes_;
+  std::vector<Part> parts_;  // one, unless some kernel cannot be captured
   std::vector<External> externals_;
   ParameterBuffer parameters_;
 };

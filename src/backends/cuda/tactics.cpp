@@ -25,6 +25,7 @@ constexpr Family kFamilies[] = {
     {"attention", add_attention_tactics},
     {"hopper_attention", add_hopper_attention_tactics},
     {"scan_and_sort", add_scan_and_sort_tactics},
+    {"plugin", add_plugin_tactics},
     {"depthwise", add_depthwise_tactics},
     {"matrix_vector", add_matrix_vector_tactics},
     {"split", add_split_tactics, true},

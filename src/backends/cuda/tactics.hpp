@@ -25,6 +25,7 @@ void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // The likeliest loop tactic for a group without a core, for use inside another kernel.
 std::shared_ptr<const CudaKernel> build_loop_kernel(const Problem& problem);
 
+void add_plugin_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_scan_and_sort_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // Our attention kernels. The first applies to every attention group.
 void add_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
