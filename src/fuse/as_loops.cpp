@@ -5,12 +5,25 @@ namespace cupola {
 namespace {
 
 int load(ProgramWriter& writer, const Group& group, const Operand& operand, const std::vector<Expr>& position) {
-  return writer.load(operand.slot, group.slots[operand.slot].dtype, operand.offset + dot(position, operand.strides));
+  const int value =
+      writer.load(operand.slot, group.slots[operand.slot].dtype, operand.offset + dot(position, operand.strides));
+  return is_narrow(group) ? writer.cast(value, DType::F32) : value;
+}
+
+int four_bit_weight(ProgramWriter& writer, const Group& group, const MatMulCore& core, const Expr& column,
+                    const Expr& k) {
+  const Expr position = core.b.offset + dot(std::vector<Expr>{0, column, floor_div(k, 2)}, core.b.strides);
+  const int pair = writer.load(core.b.slot, DType::U8, position);
+  const int shifted = writer.apply(Op::ShiftRight, pair, writer.index(mod(k, 2) * 4));
+  const int nibble = writer.apply(Op::And, shifted, writer.index(15));
+  const int weight = writer.cast(writer.apply(Op::Sub, nibble, writer.index(8)), DType::F32);
+  return writer.apply(Op::Mul, weight, load(writer, group, *core.scales, {0, column, floor_div(k, kWeightGroup)}));
 }
 
 int matmul_term(ProgramWriter& writer, const Group& group, const MatMulCore& core, std::span<const Expr> axes) {
   const std::vector<Expr> row = unflatten(axes[0], std::span(core.a.shape).first(2));
   const int a = load(writer, group, core.a, {row[0], row[1], axes[2]});
+  if (core.scales) return writer.apply(Op::Mul, a, four_bit_weight(writer, group, core, axes[1], axes[2]));
   return writer.apply(Op::Mul, a, load(writer, group, core.b, {row[0], axes[1], axes[2]}));
 }
 
@@ -43,8 +56,8 @@ void append_epilogue(Group& result, const Group& group, int accumulator) {
 
 Group as_loops(const Group& group) {
   const auto* matmul = std::get_if<MatMulCore>(&group.core);
-  const Shape& weight = operands_of(group.core)[1]->shape;
-  const auto depth = std::span(weight).subspan(matmul != nullptr ? 2 : 1);
+  const auto depth = matmul != nullptr ? std::span(matmul->a.shape).subspan(2)
+                                       : std::span(std::get<ConvCore>(group.core).weight.shape).subspan(1);
   Group result{{}, {group.program.loops, 2, {}}, group.slots};
   result.program.loops.insert(result.program.loops.end(), depth.begin(), depth.end());
   const std::vector<Expr> axes = axes_of(result.program.loops);

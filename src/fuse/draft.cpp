@@ -247,7 +247,11 @@ class Drafter {
     });
     // Kernels on packed weights read their other operand along K.
     const Operand a = operand(node.inputs[0], is_constant(b) ? has_contiguous_rows : is_matrix);
-    return product(node, MatMulCore{a, b, options_.tf32_matmul && node.dtype == DType::F32});
+    MatMulCore core{a, b, options_.tf32_matmul && graph_[node.inputs[1]].dtype == DType::F32};
+    if (node.inputs.size() > 2) {
+      core.scales = operand(node.inputs[2], [&](const Operand& found) { return fills_its_slot(found); });
+    }
+    return product(node, core);
   }
 
   void finish_norm(const Node& node, const NormMatMulCore& core, int rows_buffer) {
@@ -291,8 +295,8 @@ class Drafter {
   Location conv(const Node& node) {
     const Operand x = operand(node.inputs[0], has_contiguous_rows);
     const Operand weight = operand(node.inputs[1], [&](const Operand& found) { return fills_its_slot(found); });
-    return product(
-        node, ConvCore{x, weight, node.as<ConvAttr>(), node.shape, options_.tf32_conv && node.dtype == DType::F32});
+    const bool tf32 = options_.tf32_conv && graph_[node.inputs[1]].dtype == DType::F32;
+    return product(node, ConvCore{x, weight, node.as<ConvAttr>(), node.shape, tf32});
   }
 
   void finish_core(const Node& node, Core core) {
@@ -309,7 +313,9 @@ class Drafter {
                        Operand::whole(location.buffer, node.shape),
                        std::nullopt,
                        node.as<AttentionAttr>()};
-    if (node.inputs.size() > 3) core.mask = operand(node.inputs[3], [](const Operand&) { return true; });
+    const auto any = [](const Operand&) { return true; };
+    if (is_quantised(node.dtype)) core.factor = operand(node.inputs.back(), any);
+    if (node.inputs.size() > (core.factor ? 4 : 3)) core.mask = operand(node.inputs[3], any);
     finish_core(node, std::move(core));
     return location;
   }

@@ -8,7 +8,10 @@ namespace {
 
 template <class Pointer, class AnyCore>
 std::vector<Pointer> list_operands(AnyCore& core) {
-  if (auto* matmul = std::get_if<MatMulCore>(&core)) return {&matmul->a, &matmul->b};
+  if (auto* matmul = std::get_if<MatMulCore>(&core)) {
+    if (matmul->scales) return {&matmul->a, &matmul->b, &*matmul->scales};
+    return {&matmul->a, &matmul->b};
+  }
   if (auto* conv = std::get_if<ConvCore>(&core)) return {&conv->x, &conv->weight};
   if (auto* norm = std::get_if<NormMatMulCore>(&core)) {
     std::vector<Pointer> operands = {&norm->product.a, &norm->product.b};
@@ -25,8 +28,11 @@ std::vector<Pointer> list_operands(AnyCore& core) {
   }
   auto* attention = std::get_if<AttentionCore>(&core);
   if (attention == nullptr) return {};
-  if (attention->mask) return {&attention->q, &attention->k, &attention->v, &*attention->mask, &attention->result};
-  return {&attention->q, &attention->k, &attention->v, &attention->result};
+  std::vector<Pointer> operands = {&attention->q, &attention->k, &attention->v};
+  if (attention->mask) operands.push_back(&*attention->mask);
+  if (attention->factor) operands.push_back(&*attention->factor);
+  operands.push_back(&attention->result);
+  return operands;
 }
 
 }  // namespace
@@ -88,6 +94,16 @@ bool Operand::is_dense() const {
 
 std::vector<const Operand*> operands_of(const Core& core) { return list_operands<const Operand*>(core); }
 std::vector<Operand*> operands_of(Core& core) { return list_operands<Operand*>(core); }
+
+bool is_narrow(const Group& group) {
+  if (const auto* attention = std::get_if<AttentionCore>(&group.core)) return attention->factor.has_value();
+  if (!std::holds_alternative<MatMulCore>(group.core) && !std::holds_alternative<ConvCore>(group.core)) return false;
+  const auto sums_floats = [](const Instruction& here) {
+    return here.code == Instruction::Code::Accumulator && here.type == DType::F32;
+  };
+  return is_quantised(group.slots[operands_of(group.core)[1]->slot].dtype) &&
+         std::ranges::any_of(group.program.code, sums_floats);
+}
 
 bool is_empty(const Group& group, Sizes sizes) {
   if (const auto* plugin = std::get_if<PluginCore>(&group.core)) {

@@ -20,6 +20,7 @@ struct Instruction {
     Accumulator,  // the result of the group's core at (axis 0, axis 1)
     Apply,        // op(args...)
     Cast,         // args[0] converted to `narrow`, rounding or wrapping as a store would, then widened to `type`
+    Saturate,     // args[0], an F32, converted to `narrow` as Prim::Saturate does, then widened to `type`
     Reduce,       // args[0] combined by `op` over all the inner axes
     Check,        // reports an index out of range unless args[0] is true
     Store,        // slot[index] = args[0], narrowed; only where args[1] is true, if there is one
@@ -72,12 +73,13 @@ struct Operand {
 };
 
 // MatMul and Conv feed the program, which then has exactly two outer axes, rows and columns, no inner ones, and one
-// Accumulator in compute_type of the operands. Operands are shaped as in ir/graph.hpp. A constant `b` or `weight`
-// is dense and fills its slot.
+// Accumulator in compute_type of the operands, or F32 for a narrow product. Operands are shaped and typed as in
+// ir/graph.hpp. A constant `b` or `weight` is dense and fills its slot.
 struct MatMulCore {  // rows = B * M, columns = N. Each operand has unit stride (or size 1) along one of its last two
                      // axes
   Operand a, b;
   bool allow_tf32 = false;
+  std::optional<Operand> scales = {};  // dense, for four-bit weights; `b` is then [1, N, K / 2]
 };
 struct ConvCore {     // rows = N * output positions, columns = O. x has unit stride along C; its rows may overlap
   Operand x, weight;  // weight is dense
@@ -98,6 +100,7 @@ struct AttentionCore {  // q, k and v have unit stride along their last axis; th
   Operand q, k, v, result;
   std::optional<Operand> mask;
   AttentionAttr attr;
+  std::optional<Operand> factor = {};  // one F32, for an 8-bit `result`, which is Saturate(attention * factor)
 };
 struct ScanCore {  // x is dense, [rows, length]
   Operand x, result;
@@ -144,6 +147,8 @@ struct Group {
 // In the order of their members, but with what the core writes last.
 std::vector<const Operand*> operands_of(const Core& core);
 std::vector<Operand*> operands_of(Core& core);
+// A narrow product, or an attention with an 8-bit result. See ir/graph.hpp.
+bool is_narrow(const Group& group);
 // Equal text means equal work. It is the key of tuning results.
 std::string to_string(const Group& group);
 // One short line for people, such as "matmul 128x768x3072 + gelu".

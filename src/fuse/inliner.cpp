@@ -14,6 +14,14 @@ bool can_overflow(Op op) {
          op == Op::Not || op == Op::ShiftLeft;
 }
 
+int quantise(ProgramWriter& writer, int x, const QuantiseAttr& attr) {
+  if (!attr.values) return x;
+  const auto with = [&](Op op, int a, double b) { return writer.apply(op, a, writer.constant(DType::F32, b)); };
+  x = with(Op::Mul, x, 1 / attr.scale);
+  x = writer.saturate(with(Op::Add, attr.from_model ? writer.apply(Op::Round, x) : x, attr.zero_point), *attr.values);
+  return with(Op::Mul, with(Op::Sub, writer.cast(x, DType::F32), attr.zero_point), attr.scale);
+}
+
 }  // namespace
 
 void add_module(Draft& step, const std::string& module) {
@@ -43,6 +51,8 @@ int Inliner::compute(const Node& node, const IndexMap& position) {
     case Prim::Index: return writer_.index(substitute_axes(node.as<Expr>(), position));
     case Prim::Pointwise: return pointwise(node, position);
     case Prim::Cast: return writer_.cast(element(node.inputs[0], position), node.dtype);
+    case Prim::Quantise: return quantise(writer_, element(node.inputs[0], position), node.as<QuantiseAttr>());
+    case Prim::Saturate: return writer_.saturate(element(node.inputs[0], position), node.dtype);
     case Prim::View:
     case Prim::Gather: return gather(node, position);
     case Prim::Concat: return concat(node, position);

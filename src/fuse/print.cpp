@@ -71,6 +71,7 @@ std::string to_string(const Instruction& instruction) {
     case Code::Accumulator: return "accumulator";
     case Code::Apply: return std::string(op);
     case Code::Cast: return fmt::format("cast {}", name_of(instruction.narrow));
+    case Code::Saturate: return fmt::format("saturate {}", name_of(instruction.narrow));
     case Code::Reduce: return fmt::format("reduce {}", op);
     case Code::Check: return "check";
     case Code::Store: return "store " + element();
@@ -110,6 +111,11 @@ std::string to_string(const Group& group) {
 std::string describe(const Group& group) {
   constexpr size_t kMostNames = 6;
   std::string text = std::visit(CoreSummary{group.program}, group.core);
+  if (is_narrow(group) && !group.program.code.empty()) {
+    const auto operands = operands_of(group.core);
+    text += fmt::format(" in {} by {}", name_of(group.slots[operands[0]->slot].dtype),
+                        operands.size() > 2 ? "int4" : name_of(group.slots[operands[1]->slot].dtype));
+  }
   size_t names = 0;
   for (const Instruction& instruction : group.program.code) {
     if (instruction.code != Code::Apply) continue;

@@ -58,8 +58,13 @@ int ProgramWriter::apply(Op op, int a, int b, int c) {
 
 int ProgramWriter::cast(int value, DType narrow) {
   const Instruction& source = (*this)[value];
-  if (source.type == narrow || (source.code == Code::Cast && source.narrow == narrow)) return value;
+  const bool converts = source.code == Code::Cast || source.code == Code::Saturate;
+  if (source.type == narrow || (converts && source.narrow == narrow)) return value;
   return add({.code = Code::Cast, .type = compute_type(narrow), .args = {value, -1, -1}, .narrow = narrow});
+}
+
+int ProgramWriter::saturate(int value, DType narrow) {
+  return add({.code = Code::Saturate, .type = compute_type(narrow), .args = {value, -1, -1}, .narrow = narrow});
 }
 
 int ProgramWriter::reduce(Op op, int value) {

@@ -20,6 +20,7 @@ class ProgramWriter {
   int load(int slot, DType dtype, const Expr& index);
   int apply(Op op, int a, int b = -1, int c = -1);
   int cast(int value, DType narrow);
+  int saturate(int value, DType narrow);
   int reduce(Op op, int value);
   int store(int slot, const Expr& index, int value, int condition = -1);
   // Whether low <= high; -1 where that always holds.

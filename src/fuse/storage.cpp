@@ -17,6 +17,10 @@ bool is_transparent(const Graph& graph, const Node& node) {
          (node.prim == Prim::Cast && size_of(node.dtype) > size_of(graph[node.inputs[0]].dtype));
 }
 
+bool is_narrow_product(const Graph& graph, const Node& node) {
+  return (node.prim == Prim::MatMul || node.prim == Prim::Conv) && node.dtype != graph[node.inputs[1]].dtype;
+}
+
 // Inlined, a concatenation reads every part at every position, which an empty part cannot bear.
 bool may_have_an_empty_part(const Graph& graph, const Node& concat) {
   return std::ranges::any_of(concat.inputs, [&](NodeId part) {
@@ -59,15 +63,16 @@ std::vector<Storage> choose_storage(const Graph& graph) {
   const std::vector<Demand> demand = find_demand(graph);
   std::vector<Storage> storage(graph.nodes.size(), Storage::Dead);
   std::vector<int> inlined_nodes(graph.nodes.size());
-  std::vector<bool> reads_memory(graph.nodes.size());
+  std::vector<bool> reads_memory(graph.nodes.size()), reads_sums(graph.nodes.size());
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (demand[id].reads == 0) continue;
     int nodes = 1;
-    bool loads = false;
+    bool loads = false, sums = false;
     for (const NodeId input : node.inputs) {
       nodes += inlined_nodes[input];
       loads = loads || reads_memory[input];
+      sums = sums || reads_sums[input];
     }
     bool stored = true;
     switch (node.prim) {
@@ -80,12 +85,16 @@ std::vector<Storage> choose_storage(const Graph& graph) {
       case Prim::Index:
       case Prim::Pointwise:
       case Prim::Cast:
+      case Prim::Quantise:
       case Prim::Gather:
         stored = demand[id].by_core || nodes > kMostInlinedNodes ||
                  (demand[id].reads > 1 && loads && !is_transparent(graph, node));
         break;
       default: break;
     }
+    // What waits in memory should be the rounded value, never the F32 sums of a narrow product.
+    stored = stored || (sums && node.prim == Prim::Cast && is_half(node.dtype));
+    reads_sums[id] = stored ? is_narrow_product(graph, node) : sums;
     storage[id] = stored ? Storage::Stored : Storage::Inline;
     inlined_nodes[id] = stored ? 0 : nodes;
     reads_memory[id] = stored || loads;

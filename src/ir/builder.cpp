@@ -91,6 +91,10 @@ Value fill_like(Value like, Scalar value) { return like.builder->fill(like.dtype
 
 Value cast(Value x, DType dtype) { return x.dtype() == dtype ? x : derive(Prim::Cast, dtype, x.shape(), {x}); }
 
+Value saturate(Value x, DType dtype) { return derive(Prim::Saturate, dtype, x.shape(), {x}); }
+
+Value quantise(Value x, const QuantiseAttr& attr) { return derive(Prim::Quantise, x.dtype(), x.shape(), {x}, attr); }
+
 Value view(Value x, Shape shape, IndexMap index) {
   if (x.node().prim == Prim::View) {
     IndexMap composed = x.node().as<IndexMap>();

@@ -53,6 +53,8 @@ class Builder {
 Value apply(Op op, std::vector<Value> operands);
 Value fill_like(Value like, Scalar value);
 Value cast(Value x, DType dtype);  // x itself where it has that type
+Value saturate(Value x, DType dtype);
+Value quantise(Value x, const QuantiseAttr& attr);
 inline Value operator+(Value a, Value b) { return apply(Op::Add, {a, b}); }
 inline Value operator-(Value a, Value b) { return apply(Op::Sub, {a, b}); }
 inline Value operator*(Value a, Value b) { return apply(Op::Mul, {a, b}); }

@@ -138,4 +138,10 @@ Scalar round_to(DType dtype, Scalar value) {
   return load_scalar(dtype, bytes.data());
 }
 
+Scalar saturate_to(DType dtype, float value) {
+  if (dtype == DType::F8E4M3) return round_to(dtype, double{std::clamp(value, -448.0F, 448.0F)});
+  const float lowest = dtype == DType::I8 ? -128 : 0;
+  return std::isnan(value) ? 0 : static_cast<int64_t>(std::nearbyint(std::clamp(value, lowest, lowest + 255)));
+}
+
 }  // namespace cupola

@@ -19,6 +19,7 @@ std::optional<DType> dtype_named(std::string_view name);
 constexpr bool is_float(DType dtype) { return dtype >= DType::F8E4M3; }
 constexpr bool is_integer(DType dtype) { return dtype != DType::Bool && !is_float(dtype); }
 constexpr bool is_half(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
+constexpr bool is_quantised(DType dtype) { return dtype == DType::I8 || dtype == DType::U8 || dtype == DType::F8E4M3; }
 
 // Kernels compute in four types only: Bool, I64, F32 and F64. The others exist in memory.
 constexpr DType compute_type(DType dtype) {
@@ -37,5 +38,7 @@ Scalar load_scalar(DType dtype, const void* from);
 void store_scalar(DType dtype, Scalar value, void* to);
 // The nearest value that `dtype` can hold.
 Scalar round_to(DType dtype, Scalar value);
+// As Prim::Saturate.
+Scalar saturate_to(DType dtype, float value);
 
 }  // namespace cupola

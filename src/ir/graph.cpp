@@ -7,9 +7,10 @@
 
 namespace cupola {
 
-constexpr std::array<std::string_view, 20> kPrimNames = {
-    "input",  "constant", "fill", "index",  "pointwise", "cast",      "view", "gather", "scatter", "concat",
-    "reduce", "scan",     "sort", "matmul", "conv",      "attention", "loop", "plugin", "moments", "norm_matmul"};
+constexpr std::array<std::string_view, 22> kPrimNames = {
+    "input", "constant",  "fill",    "index",  "pointwise", "cast",       "quantise", "saturate",
+    "view",  "gather",    "scatter", "concat", "reduce",    "scan",       "sort",     "matmul",
+    "conv",  "attention", "loop",    "plugin", "moments",   "norm_matmul"};
 static_assert(kPrimNames.size() == static_cast<size_t>(Prim::NormMatMul) + 1);
 
 std::string_view name_of(Prim prim) { return kPrimNames[static_cast<size_t>(prim)]; }
@@ -19,6 +20,15 @@ std::optional<Prim> prim_named(std::string_view name) {
     if (kPrimNames[i] == name) return static_cast<Prim>(i);
   }
   return std::nullopt;
+}
+
+constexpr std::array<std::string_view, 4> kWeightFormatNames = {"float", "int8", "fp8", "int4"};
+
+std::string_view name_of(WeightFormat format) { return kWeightFormatNames[static_cast<size_t>(format)]; }
+
+std::optional<WeightFormat> weight_format_named(std::string_view name) {
+  const auto position = std::ranges::find(kWeightFormatNames, name) - kWeightFormatNames.begin();
+  return position < std::ssize(kWeightFormatNames) ? std::optional(static_cast<WeightFormat>(position)) : std::nullopt;
 }
 
 std::vector<int64_t> Graph::size_hints() const {

@@ -25,6 +25,8 @@ enum class Prim : uint8_t {
   Index,      // Expr over the result's axes and the symbols; I64
   Pointwise,  // Op; the operands have the result's shape
   Cast,       // rounds or wraps to the result's type; floats truncate to integers
+  Quantise,   // QuantiseAttr; a float in, and the same type out. The passes replace it
+  Saturate,   // F32 to I8, U8 or F8E4M3: the nearest finite value, ties to even. NaN gives 0, or NaN in F8E4M3
   View,       // IndexMap over the result's axes
   Gather,     // (data, indices...) IndexMap; Expr::value(j) is the element of indices[j], which has the result's shape
   Scatter,    // (base, updates, indices...) ScatterAttr
@@ -41,6 +43,15 @@ enum class Prim : uint8_t {
   Moments,     // x[1, M, K] -> F32 [1, M, 2]: each row's mean, and the factor that gives it unit variance
   NormMatMul,  // as MatMul with B = 1, on (a - mean) * factor
 };
+
+// Passes also make narrow products: a MatMul or Conv with an F32 result, the plain sums, whose operands are
+//   I8 or U8 by I8, or F8E4M3 by F8E4M3; or, for a MatMul of one batch,
+//   F16, BF16 or F32 by I8; or
+//   the same by U8 [1, N, K / 2], with a third operand of a's type, scales[1, N, K / kWeightGroup]. Weight k is
+//   (nibble - 8) * scales[k / kWeightGroup], where an even k has the low nibble of byte k / 2.
+// And for a target that can, an Attention with an 8-bit result: Saturate(attention * factor), where the factor is one
+// more operand, the last, F32 [1].
+constexpr int64_t kWeightGroup = 32;
 
 std::string_view name_of(Prim prim);
 std::optional<Prim> prim_named(std::string_view name);
@@ -99,6 +110,28 @@ struct NormAttr {
   bool operator==(const NormAttr&) const = default;
 };
 
+// Int8 and Fp8 weights have one scale for each column of the product; Int4 has one for each kWeightGroup weights.
+// All are symmetric, and are found by the passes from the float weights (passes/narrow_weights.hpp).
+enum class WeightFormat : uint8_t { Float, Int8, Fp8, Int4 };
+std::string_view name_of(WeightFormat format);  // "float", "int8", "fp8" or "int4"
+std::optional<WeightFormat> weight_format_named(std::string_view name);
+
+// The result is (q - zero_point) * scale, where q = Saturate(x * (1 / scale) + zero_point) has the type `values`, and
+// the arithmetic is F32. With no `values` the result is x.
+// It also marks products: a MatMul or Conv with constant weights whose first operand is this node, or a view of it, has
+// its weights in the format `weights`, and multiplies q itself. Int8 goes with I8, U8 or no values, Fp8 with F8E4M3,
+// and Int4 with none.
+struct QuantiseAttr {
+  std::optional<DType> values;  // I8, U8 or F8E4M3
+  float scale = 1;              // positive
+  int zero_point = 0;           // in the range of `values`; 0 for F8E4M3
+  WeightFormat weights = WeightFormat::Float;
+  // The model's own operator. It rounds before adding the zero point, as PyTorch does. Its weights are already whole
+  // multiples of a scale, which they keep; a product whose weights are not stays float.
+  bool from_model = false;
+  bool operator==(const QuantiseAttr&) const = default;
+};
+
 struct Graph;
 
 // Runs `body` once for each position on the first axis of the sequences. The body's inputs are the present states, one
@@ -119,7 +152,7 @@ struct PluginAttr {
 };
 
 using Attr = std::variant<std::monostate, ConstantAttr, Scalar, Expr, Op, IndexMap, ScatterAttr, AxisAttr, ReduceAttr,
-                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr, LoopAttr, PluginAttr>;
+                          ScanAttr, SortAttr, ConvAttr, AttentionAttr, NormAttr, QuantiseAttr, LoopAttr, PluginAttr>;
 
 struct Node {
   Prim prim;

@@ -43,6 +43,11 @@ struct AttrPrinter {
   std::string operator()(const PluginAttr& attr) const {
     return fmt::format("result {} of use {}: {}", attr.result, attr.use, to_string(*attr.call));
   }
+  std::string operator()(const QuantiseAttr& attr) const {
+    const std::string values =
+        attr.values ? fmt::format("{} by {} from {}, ", name_of(*attr.values), attr.scale, attr.zero_point) : "";
+    return fmt::format("{}{} weights{}", values, name_of(attr.weights), attr.from_model ? ", the model's" : "");
+  }
   std::string operator()(const LoopAttr& attr) const {
     return fmt::format("over {} sequences\n{}", attr.sequences, to_string(*attr.body));
   }

@@ -1,5 +1,6 @@
 // Checks graphs against the rules in graph.hpp. Engine files pass through here too, so it assumes nothing.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -37,6 +38,8 @@ class NodeVerifier {
       case Prim::Index: return index();
       case Prim::Pointwise: return pointwise();
       case Prim::Cast: operands(1, 1); return shape_is(in(0).shape);
+      case Prim::Quantise: return quantise();
+      case Prim::Saturate: return saturate();
       case Prim::View: operands(1, 1); return indexed(attr<IndexMap>(), node_.shape, 1);
       case Prim::Gather: operands(1, kMany); return indexed(attr<IndexMap>(), node_.shape, 1);
       case Prim::Scatter: return scatter();
@@ -127,6 +130,36 @@ class NodeVerifier {
     }
   }
 
+  void quantise() const {
+    operands(1, 1);
+    same_type(1);
+    shape_is(in(0).shape);
+    const auto& [values, scale, zero_point, weights, from_model] = attr<QuantiseAttr>();
+    require(is_half(node_.dtype) || node_.dtype == DType::F32, "it does not take this type");
+    require(scale > 0 && std::isnormal(scale) && std::isnormal(1 / scale), "its scale is out of range");
+    require(!values || is_quantised(*values), "its values must have 8 bits");
+    const bool integers = values && is_integer(*values);
+    require(zero_point == (integers ? as_int(round_to(*values, int64_t{zero_point})) : 0),
+            "its zero point is out of range");
+    const WeightFormat fitting = !values ? WeightFormat::Int4 : integers ? WeightFormat::Int8 : WeightFormat::Fp8;
+    require(weights == fitting || weights == (values ? WeightFormat::Float : WeightFormat::Int8),
+            "its weights do not go with its values");
+  }
+
+  void saturate() const {
+    operands(1, 1);
+    shape_is(in(0).shape);
+    require(in(0).dtype == DType::F32 && is_quantised(node_.dtype), "it needs float32, and gives 8 bits");
+  }
+
+  void product_types() const {
+    const DType a = in(0).dtype, b = in(1).dtype;
+    if (node_.dtype != DType::F32 || b == DType::F32) return same_type(2);
+    const bool weights_only = node_.prim == Prim::MatMul && (is_half(a) || a == DType::F32) &&
+                              b == (node_.inputs.size() == 3 ? DType::U8 : DType::I8);
+    require(weights_only || (is_quantised(a) && b == (a == DType::F8E4M3 ? a : DType::I8)), "its types do not fit");
+  }
+
   void indexed(const IndexMap& index, const Shape& domain, size_t data_operands) const {
     same_type(data_operands);
     require(index.size() == in(0).shape.size(), "it needs one index for each axis");
@@ -189,9 +222,17 @@ class NodeVerifier {
   }
 
   void matmul() const {
-    operands(2, 2);
-    same_type(2);
-    const Shape &a = in(0).shape, &b = in(1).shape;
+    operands(2, 3);
+    product_types();
+    const Shape& a = in(0).shape;
+    Shape b = in(1).shape;
+    if (node_.inputs.size() == 3) {
+      require(b.size() == 3 && in(1).dtype == DType::U8 && in(2).dtype == in(0).dtype && is_float(in(0).dtype),
+              "only four-bit weights have scales");
+      b[2] = b[2] * 2;
+      require(exact_div(b[2], kWeightGroup) && in(2).shape == Shape{1, b[1], floor_div(b[2], kWeightGroup)},
+              "its scales do not fit its weights");
+    }
     require(node_.dtype != DType::Bool, "it does not take bool");
     require(a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[2] == b[2], "it needs [B, M, K] and [B, N, K]");
     shape_is({a[0], a[1], b[1]});
@@ -212,7 +253,7 @@ class NodeVerifier {
 
   void conv() const {
     operands(2, 2);
-    same_type(2);
+    product_types();
     const auto& conv = attr<ConvAttr>();
     const Shape &x = in(0).shape, &weight = in(1).shape;
     const size_t spatial = conv.stride.size();
@@ -230,17 +271,22 @@ class NodeVerifier {
   }
 
   void attention() const {
-    operands(3, 4);
-    same_type(3);
+    const size_t factors = is_quantised(node_.dtype) ? 1 : 0;
+    operands(3 + factors, 4 + factors);
+    const DType dtype = in(0).dtype;
+    const Node& last = in(node_.inputs.size() - 1);
+    require(in(1).dtype == dtype && in(2).dtype == dtype, "its types differ");
+    require(factors > 0 ? last.dtype == DType::F32 && last.shape == Shape{1} : node_.dtype == dtype,
+            "its result has the wrong type");
     attr<AttentionAttr>();
     const Shape &q = in(0).shape, &k = in(1).shape, &v = in(2).shape;
-    require(is_half(node_.dtype) || node_.dtype == DType::F32, "it does not take this type");
+    require(is_half(dtype) || dtype == DType::F32, "it does not take this type");
     require(q.size() == 4 && k.size() == 4 && v.size() == 4, "its operands need four axes");
     require(k == Shape{q[0], v[1], v[2], q[3]} && v[0] == q[0] && exact_div(q[2], k[2]), "its operands do not fit");
     shape_is({q[0], q[1], q[2], v[3]});
-    if (node_.inputs.size() == 3) return;
+    if (node_.inputs.size() == 3 + factors) return;
     require(in(3).shape == Shape{q[0], q[2], q[1], k[1]}, "its mask has the wrong shape");
-    require(in(3).dtype == DType::Bool || in(3).dtype == node_.dtype, "its mask has the wrong type");
+    require(in(3).dtype == DType::Bool || in(3).dtype == dtype, "its mask has the wrong type");
   }
 
   void plugin() const {

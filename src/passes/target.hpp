@@ -13,6 +13,12 @@ struct Target {
   bool normalises_in_matmul = false;
   // It has a kernel for 2-D convolutions of halves in four channels, so an image needs padding to that and no more.
   bool convolves_images = false;
+  // The narrow products (ir/graph.hpp) that it runs. A graph that has others is refused.
+  bool multiplies_int8 = true, multiplies_fp8 = true;
+  // Its attention kernels can write an 8-bit result.
+  bool saturates_attention = false;
+  // It takes Quantise nodes and float weights as they are, and makes its own narrow products.
+  bool keeps_quantise = false;
 };
 
 }  // namespace cupola

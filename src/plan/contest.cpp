@@ -16,7 +16,8 @@ constexpr int64_t kIntegerLimit = 100;
 
 // Integers below this are likely to be valid wherever the group uses them as indices.
 int64_t index_limit(const Group& group, Sizes hints) {
-  int64_t limit = kIntegerLimit;
+  // A narrow product must meet bytes whose top bit is set.
+  int64_t limit = is_narrow(group) ? 256 : kIntegerLimit;
   for (const Instruction& instruction : group.program.code) {
     for_each_atom(instruction.index, [&](const Atom& atom) {
       if (atom.kind == Atom::Kind::Value) limit = std::min(limit, evaluate(atom.a, hints));

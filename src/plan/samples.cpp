@@ -22,6 +22,8 @@ constexpr int64_t kWindowLength = 8192;
 
 // One element may be off by this many tolerances, relative to its own size and the RMS together.
 constexpr double kElementSlack = 16;
+// A value near a tie may round to either 8-bit integer. A tolerance of at least this allows for that.
+constexpr double kSaturatedTolerance = 2.5e-2;
 
 void repeat_tile(Backend& backend, std::span<std::byte> memory, const std::byte* tile) {
   const size_t tiles = memory.size() / kTileBytes, rest = memory.size() % kTileBytes;
@@ -62,7 +64,7 @@ void fill_random(Backend& backend, std::span<std::byte> memory, DType dtype, uin
   std::bernoulli_distribution truth(0.75);
   for (int64_t i = 0; i < count; ++i) {
     if (is_float(dtype)) {
-      tile.set(i, real(random));
+      tile.set(i, real(random) * (dtype == DType::F8E4M3 ? 32 : 1));
     } else {
       tile.set(i, dtype == DType::Bool ? int64_t{truth(random)} : integer(random));
     }
@@ -97,7 +99,9 @@ double tolerance_of(const Group& group) {
   for (const Instruction& instruction : group.program.code) {
     const bool casts = instruction.code == Instruction::Code::Cast;
     tolerance = std::max(tolerance, tolerance_of(casts ? instruction.narrow : instruction.type));
+    if (instruction.code == Instruction::Code::Saturate) tolerance = std::max(tolerance, kSaturatedTolerance);
   }
+  if (is_narrow(group) && group.program.code.empty()) tolerance = std::max(tolerance, kSaturatedTolerance);
   return tolerance;
 }
 
@@ -128,6 +132,8 @@ std::optional<std::string> ExpectedSample::difference(const Tensor& actual, doub
     const double want = as_double(sample_.at(i)), got = as_double(actual.at(i));
     if (std::isnan(want) && std::isnan(got)) continue;
     const double error = std::abs(got - want);
+    if (is_integer(sample_.dtype) && is_quantised(sample_.dtype) && tolerance >= kSaturatedTolerance && error <= 1)
+      continue;
     const bool close =
         is_float(sample_.dtype) && std::isfinite(error) && error <= kElementSlack * tolerance * (std::abs(want) + rms_);
     if (!close) return fmt::format("sample {} of {} is {}, not {}", i, sample_.count(), got, want);

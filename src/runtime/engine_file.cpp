@@ -73,6 +73,7 @@ Json method_json(const Blueprint& blueprint, BlobList& blobs) {
   manifest["tf32_matmul"] = blueprint.precision.tf32_matmul;
   manifest["tf32_conv"] = blueprint.precision.tf32_conv;
   manifest["metadata"] = blobs.add(blueprint.metadata);
+  if (!blueprint.precision_report.empty()) manifest["precision_report"] = blueprint.precision_report;
   manifest["plans"] = Json::object();
   for (const auto& [fingerprint, plan] : blueprint.plans) {
     Json& json = manifest["plans"][fingerprint];
@@ -151,6 +152,7 @@ Blueprint read_method(const Json& manifest, const std::vector<MappedFile>& blobs
   Blueprint blueprint{graph_from_json(manifest.at("graph"), blobs),
                       {manifest.at("tf32_matmul"), manifest.at("tf32_conv")},
                       blob_text(manifest.at("metadata"))};
+  blueprint.precision_report = manifest.value("precision_report", "");
   for (const auto& [fingerprint, json] : manifest.at("plans").items()) {
     TunedPlan& plan = blueprint.plans[fingerprint];
     json.at("tactics").get_to(plan.choices);

@@ -39,6 +39,7 @@ struct Blueprint {
   std::string method = "forward";
   // Only in a file and on the way to a Model. They share this one's weights and state.
   std::vector<Blueprint> other_methods = {};
+  std::string precision_report = {};  // JSON; empty where no precision was lowered
 };
 
 void write_engine_file(const Blueprint& blueprint, const std::function<void(std::string_view)>& write);

@@ -111,6 +111,13 @@ class Writer {
     json["scale_bits"] = std::bit_cast<uint64_t>(attr.scale);
     json["causal"] = attr.causal;
   }
+  static void put(Json& json, const QuantiseAttr& attr) {
+    if (attr.values) json["values"] = name_of(*attr.values);
+    json["scale_bits"] = std::bit_cast<uint64_t>(double{attr.scale});
+    json["zero_point"] = attr.zero_point;
+    json["weights"] = name_of(attr.weights);
+    json["from_model"] = attr.from_model;
+  }
   void put(Json& json, const LoopAttr& attr) {
     json["body"] = computation(*attr.body);
     json["sequences"] = attr.sequences;
@@ -242,8 +249,14 @@ class Reader {
         return ConvAttr{json.at("stride"), json.at("dilation"), json.at("pad_before"), json.at("pad_after"),
                         json.at("groups")};
       case Prim::Attention: return AttentionAttr{real("scale_bits"), json.at("causal")};
+      case Prim::Quantise:
+        return QuantiseAttr{
+            json.contains("values") ? std::optional(named(json.at("values"), dtype_named)) : std::nullopt,
+            static_cast<float>(real("scale_bits")), json.at("zero_point"),
+            named(json.at("weights"), weight_format_named), json.at("from_model")};
       case Prim::Loop: return loop(json);
       case Prim::Plugin: return plugin_from_json(json.at("plugin"), [this](const Json& size) { return expr(size); });
+      case Prim::Saturate:
       case Prim::Input:
       case Prim::Cast:
       case Prim::MatMul:

@@ -7,7 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/tensor.hpp"
+
 namespace cupola {
+
+// The inputs of one call, in host memory.
+using Batch = std::vector<Tensor>;
 
 class Settings {
  public:
@@ -20,6 +25,10 @@ class Settings {
   int64_t count(std::string_view name) const;
   std::string text(std::string_view name) const;  // empty where it is null
   std::vector<std::string> list(std::string_view name) const;
+
+  // What lower precision is measured on: the calibration data, and the example inputs, which stand in for it where no
+  // scales are needed.
+  std::vector<Batch> calibration, examples;
 
  private:
   std::map<std::string, std::string, std::less<>> values_;  // as JSON

@@ -4,7 +4,7 @@ if(NOT MSVC)
   # A product fuses with a sum only where the source says so. The inner loops need unrolling to stay in registers,
   # so they are optimised in every configuration.
   target_compile_options(cupola_cpu PRIVATE -ffp-contract=off)
-  set_source_files_properties(vector_routines.cpp microkernels.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(byte_routines.cpp vector_routines.cpp microkernels.cpp PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # On Windows, GCC spills wide vectors with aligned moves to a stack that it has not aligned.

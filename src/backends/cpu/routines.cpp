@@ -268,6 +268,7 @@ Routine fold_routine(Op op, DType type) {
 
 Routine convert_routine(DType from, DType to) {
   if (from == to) return copy_routine(size_of(from));
+  if (is_quantised(from) && to == DType::F32) return widen_bytes_routine(from);
   if (const Routine vector = vector_routines().convert(from, to)) return vector;
   switch (from) {
     case DType::Bool: return narrow<Bool>(to);
@@ -276,7 +277,6 @@ Routine convert_routine(DType from, DType to) {
     case DType::I16: return cast<int16_t, int64_t>();
     case DType::I32: return cast<int32_t, int64_t>();
     case DType::I64: return narrow<int64_t>(to);
-    case DType::F8E4M3: return decode<DType::F8E4M3, uint8_t>();
     case DType::F16: return decode<DType::F16, uint16_t>();
     case DType::BF16: return decode<DType::BF16, uint16_t>();
     case DType::F32: return narrow<float>(to);

@@ -32,8 +32,12 @@ using Routine = void (*)(const Block* blocks, int64_t rows, int64_t columns);
 
 // These give the fastest routine that this processor has. `type` is the compute type of the operands.
 Routine op_routine(Op op, DType type);
-// One of the two is a compute type, and where `from` is not, `to` is its compute type.
+// One of the two is a compute type, and where `from` is not, `to` is its compute type; or it has 8 bits, and `to` is
+// F32.
 Routine convert_routine(DType from, DType to);
+// Between F32 and I8, U8 or F8E4M3.
+Routine saturate_routine(DType to);
+Routine widen_bytes_routine(DType from);
 // Combines each row of blocks[1] into one element of blocks[0].
 Routine fold_routine(Op op, DType type);
 // Takes any strides on both sides.

@@ -84,10 +84,13 @@ class TileCompiler {
     return map(copy_routine(size_of(dtype_of(value))), dtype_of(value), {value, -1, -1}, axes);
   }
 
+  bool widens_bytes(int value, DType to) const { return is_quantised(dtype_of(value)) && to == DType::F32; }
+
   int convert(int value, DType to) {
     const DType from = dtype_of(value);
     if (from == to) return value;
-    if (from != compute_type(from) && to != compute_type(from)) return convert(convert(value, compute_type(from)), to);
+    const bool direct = from == compute_type(from) || to == compute_type(from) || widens_bytes(value, to);
+    if (!direct) return convert(convert(value, compute_type(from)), to);
     return map(convert_routine(from, to), to, {value, -1, -1});
   }
 
@@ -112,7 +115,13 @@ class TileCompiler {
         const Step step = access(Kind::Load, instruction);
         return made_[id] = add(step, slots_[instruction.slot].dtype, step.axes);
       }
-      case Code::Cast: return made_[id] = convert(value(args[0]), instruction.narrow);
+      case Code::Cast: {
+        const int source = unwidened(args[0]);
+        return made_[id] =
+                   convert(widens_bytes(source, instruction.narrow) ? source : value(args[0]), instruction.narrow);
+      }
+      case Code::Saturate:
+        return made_[id] = map(saturate_routine(instruction.narrow), instruction.narrow, {value(args[0]), -1, -1});
       case Code::Apply: {
         const DType type = program_.code[args[instruction.op == Op::Select ? 1 : 0]].type;
         const int result =

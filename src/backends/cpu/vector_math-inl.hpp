@@ -12,6 +12,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "backends/cpu/routines.hpp"
+
 HWY_BEFORE_NAMESPACE();
 namespace cupola::cpu::HWY_NAMESPACE {
 
@@ -46,6 +48,23 @@ HWY_INLINE void store(Vector x, float* to, int64_t count) {
 #else
   hn::BlendedStore(x, hn::FirstN(Floats(), count), Floats(), to);
 #endif
+}
+
+// kConvert converts one whole vector.
+template <class From, class To, void (*kConvert)(const From*, To*)>
+void convert(const Block* blocks, int64_t rows, int64_t columns) {
+  for (int64_t r = 0; r < rows; ++r) {
+    To* out = blocks[0].row<To>(r);
+    const From* in = blocks[1].row<From>(r);
+    int64_t c = 0;
+    for (; c + kLanes <= columns; c += kLanes) kConvert(in + c, out + c);
+    if (c == columns) continue;
+    From padded[kLanes] = {};
+    To converted[kLanes];
+    std::memcpy(padded, in + c, (columns - c) * sizeof(From));
+    kConvert(padded, converted);
+    std::memcpy(out + c, converted, (columns - c) * sizeof(To));
+  }
 }
 
 HWY_INLINE float sum_of_lanes(Vector x) { return hn::GetLane(hn::SumOfLanes(Floats(), x)); }

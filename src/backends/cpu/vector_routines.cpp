@@ -176,23 +176,6 @@ void fold(const Block* blocks, int64_t rows, int64_t columns) {
   }
 }
 
-// kConvert converts one whole vector.
-template <class From, class To, void (*kConvert)(const From*, To*)>
-void convert(const Block* blocks, int64_t rows, int64_t columns) {
-  for (int64_t r = 0; r < rows; ++r) {
-    To* out = blocks[0].row<To>(r);
-    const From* in = blocks[1].row<From>(r);
-    int64_t c = 0;
-    for (; c + kLanes <= columns; c += kLanes) kConvert(in + c, out + c);
-    if (c == columns) continue;
-    From padded[kLanes] = {};
-    To converted[kLanes];
-    std::memcpy(padded, in + c, (columns - c) * sizeof(From));
-    kConvert(padded, converted);
-    std::memcpy(out + c, converted, (columns - c) * sizeof(To));
-  }
-}
-
 HWY_INLINE void widen_bf16(const uint16_t* in, float* out) {
   store(hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), hn::LoadU(Shorts(), in)))), out);
 }

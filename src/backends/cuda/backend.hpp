@@ -12,7 +12,10 @@
 namespace cupola::cuda {
 
 constexpr Target target_for(int arch) {
-  return {.depth_alignment_bytes = 16, .normalises_in_matmul = arch == 90, .convolves_images = arch == 90};
+  return {.depth_alignment_bytes = 16,
+          .normalises_in_matmul = arch == 90,
+          .convolves_images = arch == 90,
+          .multiplies_fp8 = arch >= 89};
 }
 
 // How many GPUs the driver shows; 0 where there is no driver. It makes no context and never throws.

@@ -62,8 +62,13 @@ ScalarCode::ScalarCode(const Group& group, int vector_axis, int width)
       vector_axis_(vector_axis),
       width_(width),
       stores_only_halves_(std::all_of(code_.begin(), code_.end(), [&](const Instruction& instruction) {
-        return !instruction.writes() || is_half(group.slots[instruction.slot].dtype);
+        return !instruction.writes() || is_half(group.slots[instruction.slot].dtype) || saturates(instruction);
       })) {}
+
+bool ScalarCode::saturates(const Instruction& store) const {
+  const Instruction& source = code_[store.args[0]];
+  return store.code == Code::Store && source.code == Code::Saturate && source.narrow == group_.slots[store.slot].dtype;
+}
 
 std::string ScalarCode::axis_name(int axis, int copy) const {
   return axis < group_.program.outer ? fmt::format("i{}", axis) : fmt::format("i{}_{}", axis, copy);
@@ -146,7 +151,15 @@ std::string ScalarCode::compute(int instruction, int copy, int lane) {
     case Code::Index: return index_source(here.index, copy, lane);
     case Code::Load: fetch(instruction, copy); return elements_.at(key(instruction, copy, lane));
     case Code::Apply: return fmt::format("{}({})", function_name(here), args);
-    case Code::Cast: return fmt::format("{}({}({}))", type_name(here.narrow), type_name(here.type), args);
+    case Code::Cast: {
+      const Instruction& source = code_[here.args[0]];
+      const DType from = source.code == Code::Load ? group_.slots[source.slot].dtype : source.type;
+      if (here.narrow == DType::F32 && is_quantised(from) && is_integer(from)) {
+        return fmt::format("byte_to_float({}({}))", type_name(from), args);
+      }
+      return fmt::format("{}({}({}))", type_name(here.narrow), type_name(here.type), args);
+    }
+    case Code::Saturate: return fmt::format("saturate<{}>({})", type_name(here.narrow), args);
     default: fail(ErrorKind::Internal, "instruction {} is used before it is defined", instruction);
   }
 }
@@ -174,10 +187,16 @@ void ScalarCode::effect(int instruction, int copy, const std::string& guard) {
   const Instruction& here = code_[instruction];
   const int lanes = varies_with_lane(instruction) ? width_ : 1;
   if (here.code == Code::Store && here.args[1] < 0 && lane_step(instruction) == 1) {
-    std::string values;
-    for (int lane = 0; lane < lanes; ++lane) values += value(here.args[0], copy, lane) + ", ";
-    line(fmt::format("store_pack_if<{}, {}, {}>({}, {}, {{{}}});", type_name(group_.slots[here.slot].dtype),
-                     type_name(here.type), width_, guard, address(instruction, copy, 0), values));
+    // Saturating takes two values at a time, so the store does it.
+    const int source = saturates(here) ? code_[here.args[0]].args[0] : here.args[0];
+    std::string values, type = type_name(group_.slots[here.slot].dtype), to = address(instruction, copy, 0);
+    for (int lane = 0; lane < lanes; ++lane) values += value(source, copy, lane) + ", ";
+    if (saturates(here)) {
+      type = fmt::format("Saturating<{}>", type);
+      to = fmt::format("reinterpret_cast<{}*>({})", type, to);
+    }
+    line(fmt::format("store_pack_if<{}, {}, {}>({}, {}, {{{}}});", type, type_name(code_[source].type), width_, guard,
+                     to, values));
     return;
   }
   for (int lane = 0; lane < lanes; ++lane) {

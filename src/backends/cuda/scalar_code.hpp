@@ -58,6 +58,7 @@ class ScalarCode {
   std::string index_source(const Expr& index, int copy, int lane);
   std::string address(int instruction, int copy, int lane);
   std::string compute(int instruction, int copy, int lane);
+  bool saturates(const Instruction& store) const;
   std::string function_name(const Instruction& instruction) const;
 
   const Group& group_;

@@ -17,11 +17,12 @@ struct Family {
   std::string_view name;
   void (*add)(const Problem& problem, std::vector<Tactic>& tactics);
   bool writes_statistics = false;
+  bool takes_narrow = false;  // groups for which is_narrow holds
 };
 
 // Those that hold a reference tactic come first.
 constexpr Family kFamilies[] = {
-    {"loop", add_loop_tactics},
+    {"loop", add_loop_tactics, false, true},
     {"attention", add_attention_tactics},
     {"hopper_attention", add_hopper_attention_tactics},
     {"scan_and_sort", add_scan_and_sort_tactics},
@@ -41,6 +42,7 @@ std::vector<Tactic> collect(const Problem& problem, int per_family) {
   std::vector<Tactic> all;
   for (const Family& family : kFamilies) {
     if (problem.group.statistics && !family.writes_statistics) continue;
+    if (is_narrow(problem.group) && !family.takes_narrow) continue;
     std::vector<Tactic> tactics;
     family.add(problem, tactics);
     if (per_family > 0 && std::ssize(tactics) > per_family) tactics.resize(per_family);

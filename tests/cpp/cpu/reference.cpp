@@ -146,6 +146,7 @@ class NodeEvaluator {
     if (node_.prim == Prim::Fill) return node_.as<Scalar>();
     if (node_.prim == Prim::Index) return evaluate(node_.as<Expr>(), sizes_, at);
     if (node_.prim == Prim::Cast) return in_[0].at(i);
+    if (node_.prim == Prim::Saturate) return saturate_to(node_.dtype, static_cast<float>(as_double(in_[0].at(i))));
     if (node_.prim != Prim::Pointwise) return in_[0].at(locate(node_.as<IndexMap>(), at, i, 1));
     if (node_.as<Op>() == Op::Select) return in_[as_int(in_[0].at(i)) != 0 ? 1 : 2].at(i);
     return on_scalars(node_.as<Op>(), in_[0].dtype, in_[0].at(i), in_.back().at(i));

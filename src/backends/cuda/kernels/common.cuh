@@ -77,6 +77,59 @@ INLINE u32 pack_pair(float low, float high) {
 #endif
 }
 
+// Two floats as the nearest values of the 8-bit type T, the first in the low byte, below the low half of `above`.
+template <class T>
+INLINE u32 saturate_pair(float low, float high, u32 above = 0) {
+  u32 word;
+  if constexpr (kSame<T, i8>) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)), "r"(above));
+  } else if constexpr (kSame<T, u8>) {
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)), "r"(above));
+  } else {
+    u16 pair;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#else
+    const auto bits = [](float x) { return f8e4m3(fabsf(x) > 448.0f ? copysignf(448.0f, x) : x).bits; };
+    pair = bits(low) | bits(high) << 8;
+#endif
+    word = pair | above << 16;
+  }
+  return word;
+}
+
+template <class T>
+INLINE T from_low_byte(u32 word) {
+  if constexpr (kSame<T, f8e4m3>) {
+    T element;
+    element.bits = word;
+    return element;
+  } else {
+    return T(word);
+  }
+}
+
+template <class T>
+INLINE T saturate(float x) {
+  return from_low_byte<T>(saturate_pair<T>(x, 0));
+}
+
+// An 8-bit T in memory that floats are saturated to as they are stored.
+template <class T>
+struct Saturating {
+  T value;
+  Saturating() = default;
+  INLINE explicit Saturating(float x) : value(saturate<T>(x)) {}
+};
+
+// A byte in the mantissa of 2^23 needs no conversion, which has an eighth of the rate of an addition.
+INLINE float byte_to_float(u8 x) { return __uint_as_float(0x4b000000 | x) - 0x1p23f; }
+INLINE float byte_to_float(i8 x) { return __uint_as_float(0x4b000080 ^ u8(x)) - (0x1p23f + 128); }
+
 // N neighbouring elements, moved by the widest loads and stores that their size allows.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -105,12 +158,39 @@ struct alignas(N < 8 ? 2 * N : 16) PairedVector {
   }
 };
 
-template <class T, int N, bool Paired = Vector<T, N>::kPaired>
+// Bytes stay in words for the same reasons.
+template <class T, int N>
+struct alignas(N < 16 ? N : 16) ByteVector {
+  u32 words[N / 4];
+  INLINE T operator[](int i) const { return from_low_byte<T>(words[i / 4] >> i % 4 * 8); }
+  template <class From>
+  INLINE void set(const From (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) words[i / 4] = (i % 4 ? words[i / 4] : 0) | u32(u8(T(values[i]))) << i % 4 * 8;
+  }
+};
+
+template <class T, int N>
+struct ByteVector<Saturating<T>, N> : ByteVector<T, N> {
+  INLINE void set(const float (&values)[N]) {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+      this->words[i / 4] = saturate_pair<T>(values[i], values[i + 1], saturate_pair<T>(values[i + 2], values[i + 3]));
+    }
+  }
+};
+
+template <class T, int N, bool Paired = Vector<T, N>::kPaired,
+          bool Bytes = sizeof(T) == 1 && !kSame<T, bool> && !kSame<T, f8e4m3> && N % 4 == 0>
 struct VectorChoice {
   using Type = Vector<T, N>;
 };
 template <class T, int N>
-struct VectorChoice<T, N, true> {
+struct VectorChoice<T, N, false, true> {
+  using Type = ByteVector<T, N>;
+};
+template <class T, int N>
+struct VectorChoice<T, N, true, false> {
   using Type = PairedVector<T, N>;
 };
 template <class T, int N>
