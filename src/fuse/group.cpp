@@ -95,6 +95,26 @@ bool Operand::is_dense() const {
 std::vector<const Operand*> operands_of(const Core& core) { return list_operands<const Operand*>(core); }
 std::vector<Operand*> operands_of(Core& core) { return list_operands<Operand*>(core); }
 
+MatMulCore* matmul_of(Core& core) {
+  auto* norm = std::get_if<NormMatMulCore>(&core);
+  return norm != nullptr ? &norm->product : std::get_if<MatMulCore>(&core);
+}
+
+const MatMulCore* matmul_of(const Core& core) { return matmul_of(const_cast<Core&>(core)); }
+
+int64_t pair_distance(const Core& core) {
+  const MatMulCore* matmul = matmul_of(core);
+  return matmul != nullptr ? matmul->pair_distance : 0;
+}
+
+Expr paired_column(int64_t distance, const Expr& column, const Expr& which) {
+  return distance == 0 ? column : (floor_div(column, distance) * 2 + which) * distance + mod(column, distance);
+}
+
+Shape product_shape(const Group& group) {
+  return {group.program.loops[0], group.program.loops[1] * (pair_distance(group.core) > 0 ? 2 : 1)};
+}
+
 bool is_narrow(const Group& group) {
   if (const auto* attention = std::get_if<AttentionCore>(&group.core)) return attention->factor.has_value();
   if (!std::holds_alternative<MatMulCore>(group.core) && !std::holds_alternative<ConvCore>(group.core)) return false;

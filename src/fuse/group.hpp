@@ -80,6 +80,8 @@ struct MatMulCore {  // rows = B * M, columns = N. Each operand has unit stride 
   Operand a, b;
   bool allow_tf32 = false;
   std::optional<Operand> scales = {};  // dense, for four-bit weights; `b` is then [1, N, K / 2]
+  // Unless this is 0, the program has N / 2 columns, and Accumulators of index 0 and 1. See paired_column.
+  int64_t pair_distance = 0;
 };
 struct ConvCore {     // rows = N * output positions, columns = O. x has unit stride along C; its rows may overlap
   Operand x, weight;  // weight is dense
@@ -142,7 +144,18 @@ struct Group {
   Program program;
   std::vector<Slot> slots;
   std::optional<Statistics> statistics;
+  // Groups on the same slots that run first, in order: the pooling and the two products of a squeeze-and-excite.
+  std::vector<Group> before = {};
 };
+
+// The product of a MatMul or NormMatMul core, else null.
+const MatMulCore* matmul_of(const Core& core);
+MatMulCore* matmul_of(Core& core);
+int64_t pair_distance(const Core& core);  // 0 for any other core
+// The column of the product that Accumulator `which` holds in one column of the program.
+Expr paired_column(int64_t distance, const Expr& column, const Expr& which);
+// The rows and columns of a MatMul or Conv group's product.
+Shape product_shape(const Group& group);
 
 // In the order of their members, but with what the core writes last.
 std::vector<const Operand*> operands_of(const Core& core);
@@ -162,8 +175,11 @@ Group as_loops(const Group& group);
 std::pair<Group, Group> split_norm(const Group& group);
 // A group with statistics as the same group without, and then a loop nest that finds them.
 std::pair<Group, Group> split_statistics(const Group& group);
-// The program of a MatMul or Conv group as a plain loop nest. It loads the accumulator from a dense
-// [rows, columns] array of `dtype` in one more slot, after the others.
+// The program of a MatMul or Conv group as a plain loop nest. It loads the product from a dense array of `dtype` in
+// one more slot, after the others.
 Group epilogue_of(const Group& group, DType dtype);
+// A narrow product as loop nests that widen its 8- and 4-bit operands, each into one more slot, and then a product of
+// floats. All have the same slots.
+std::vector<Group> split_widening(const Group& group);
 
 }  // namespace cupola

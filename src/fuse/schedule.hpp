@@ -29,6 +29,7 @@ struct Step {
   std::vector<std::string> modules;  // where its work came from
   int loop = -1;  // into Schedule::trips. A loop's steps are neighbours, and each trip runs them all in order
   int phase = 0;
+  int wave = -1;  // neighbours with the same one, unless it is -1, are independent, and may run at the same time
 };
 
 // When this phase has run, the output buffer with this index holds the symbol's value. Only later phases use that.
@@ -50,7 +51,10 @@ struct Schedule {
 struct FuseOptions {
   bool tf32_matmul = false;
   bool tf32_conv = false;
-  bool norm_cores = false;  // the backend takes NormMatMulCore; otherwise the norm is a step of its own
+  bool norm_cores = false;   // the backend takes NormMatMulCore; otherwise the norm is a step of its own
+  bool pairs = false;        // it takes products with a pair_distance
+  bool excitations = false;  // it takes groups with others before them
+  bool waves = false;        // it runs small steps side by side
 };
 
 // Works on any verified graph, whether or not the passes have run.

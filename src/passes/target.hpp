@@ -13,6 +13,12 @@ struct Target {
   bool normalises_in_matmul = false;
   // It has a kernel for 2-D convolutions of halves in four channels, so an image needs padding to that and no more.
   bool convolves_images = false;
+  // A matmul's kernel can combine two of its columns, so the halves of a gated layer are worth merging.
+  bool pairs_columns = false;
+  // It has one kernel for a whole squeeze-and-excite.
+  bool fuses_excitations = false;
+  // Independent kernels can run at the same time.
+  bool runs_side_by_side = false;
   // The narrow products (ir/graph.hpp) that it runs. A graph that has others is refused.
   bool multiplies_int8 = true, multiplies_fp8 = true;
   // Its attention kernels can write an 8-bit result.

@@ -56,6 +56,8 @@ struct Launch {
   bool external = false;  // some slot is the caller's memory
   // The constants that it reads, so that earlier launches can bring them into cache.
   std::vector<std::span<const std::byte>> constants;
+  // It is independent of the launch before it, and of all that that one is beside.
+  bool beside_previous = false;
 };
 
 // A list of launches at fixed sizes, ready to run again and again. One thread uses it at a time.
