@@ -12,6 +12,7 @@ namespace {
 // With fewer rows than this, matrix-vector kernels win, and they would need another kernel for statistics.
 constexpr int64_t kFewRows = 16;
 // Longer runs are less for the reader to load, but need wider tiles of the writer, which only many rows can fill.
+// The run is fixed, so it must suit the low end of a range too.
 constexpr int64_t kManyRows = 2048, kLongRun = 128;
 
 // Averages over the one inner axis of a program.
@@ -112,8 +113,8 @@ void share_statistics(Drafts& drafts, Sizes hints) {
     if (producer == nullptr || core->product.a.offset != 0 || !can_measure(*producer, core->product.a, drafts.buffers))
       continue;
     const Operand& rows = core->product.a;
-    const int64_t run = std::gcd(rows.shape[2].constant(),
-                                 evaluate(rows.shape[1], hints) >= kManyRows ? kLongRun : Statistics::kShortestRun);
+    const bool is_tall = evaluate(rows.shape[1], hints) >= kManyRows && rows.shape[1].range().min >= kManyRows / 4;
+    const int64_t run = std::gcd(rows.shape[2].constant(), is_tall ? kLongRun : Statistics::kShortestRun);
     const Shape shape = {rows.shape[1], floor_div(rows.shape[2], run), 2};
     if (!producer->statistics) {
       producer->statistics = {rows.slot, static_cast<int>(drafts.buffers.size()), run};

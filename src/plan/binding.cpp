@@ -4,6 +4,7 @@
 #include "ir/error.hpp"
 #include "plan/arena.hpp"
 #include "plan/plan.hpp"
+#include "plan/sized_kernel.hpp"
 
 namespace cupola {
 
@@ -34,12 +35,16 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
 
     const int position = static_cast<int>(launches_.size());
     steps_.push_back(static_cast<int>(id));
-    Launch& launch = launches_.emplace_back(Launch{planned.kernel.get(), std::vector<void*>(step.buffers.size())});
+    const auto* sized = dynamic_cast<const SizedKernel*>(planned.kernel.get());
+    const size_t part = sized != nullptr ? sized->part_for(sizes) : 0;
+    const Kernel* kernel = sized != nullptr ? sized->parts()[part].kernel.get() : planned.kernel.get();
+    Launch& launch = launches_.emplace_back(Launch{kernel, std::vector<void*>(step.buffers.size())});
     for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
       const Buffer& buffer = schedule.buffers[step.buffers[slot]];
       if (buffer.kind == Buffer::Kind::Constant) {
-        launch.slots[slot] = const_cast<std::byte*>(planned.constants[slot].data());
-        launch.constants.push_back(planned.constants[slot]);
+        const std::span<const std::byte> all = planned.constants[slot];
+        launch.constants.push_back(sized != nullptr ? sized->share_of(part, slot, all) : all);
+        launch.slots[slot] = const_cast<std::byte*>(launch.constants.back().data());
       } else if (buffer.kind == Buffer::Kind::Temporary) {
         in_arena_.push_back({position, slot, use_temporary(step.buffers[slot])});
       } else if (buffer.kind == Buffer::Kind::Slice) {
@@ -51,7 +56,7 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
         sites.push_back({position, slot, static_cast<size_t>(buffer.index)});
       }
     }
-    if (const size_t bytes = planned.kernel->workspace_bytes(sizes); bytes > 0) {
+    if (const size_t bytes = kernel->workspace_bytes(sizes); bytes > 0) {
       int workspace = -1;
       in_arena_.push_back({position, kWorkspace, use(workspace, bytes)});
     }

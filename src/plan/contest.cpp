@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
+#include <utility>
 
 #include "ir/error.hpp"
 #include "plan/samples.hpp"
 #include "plan/stage.hpp"
 #include "platform/log.hpp"
+#include "platform/parallel.hpp"
+#include "platform/stopwatch.hpp"
 
 namespace cupola {
 namespace {
@@ -29,14 +33,15 @@ int64_t index_limit(const Group& group, Sizes hints) {
 // Runs the kernels of one group on the same made-up inputs.
 class Trial {
  public:
-  Trial(const Schedule& schedule, const Step& step, Backend& backend, Queue& queue, Sizes hints)
+  Trial(const Schedule& schedule, const Step& step, Backend& backend, Queue& queue, Sizes hints,
+        ConstantPool& constants)
       : group_(step.group),
         schedule_(isolate(schedule, step)),
         backend_(backend),
         queue_(queue),
         hints_(hints),
         stage_(schedule_, backend, hints),
-        constants_(backend) {}
+        constants_(constants) {}
 
   // Makes up the inputs, and remembers what this kernel makes of them. False where none give valid indices.
   bool set_reference(const std::shared_ptr<const Kernel>& kernel) {
@@ -71,8 +76,9 @@ class Trial {
     }
   }
 
-  // The mean time of the kernel that ran last.
-  double time(int timings) {
+  // The mean of several times.
+  double time(const std::shared_ptr<const Kernel>& kernel, int timings) {
+    load(kernel);
     double sum = 0;
     for (int i = 0; i < timings; ++i) sum += stage_.time();
     return sum / timings;
@@ -90,11 +96,16 @@ class Trial {
     });
   }
 
-  bool run(const std::shared_ptr<const Kernel>& kernel) {
+  // Returns the arena.
+  std::span<std::byte> load(const std::shared_ptr<const Kernel>& kernel) {
     std::array steps{PlannedStep{kernel}};
     constants_.place(schedule_, steps);
+    return stage_.load(steps);
+  }
+
+  bool run(const std::shared_ptr<const Kernel>& kernel) {
     // In an engine the workspace holds what other steps left there.
-    fill_poison(backend_, stage_.load(steps));
+    fill_poison(backend_, load(kernel));
     for (const Buffer& buffer : schedule_.buffers) {
       if (buffer.kind != Buffer::Kind::Output) continue;
       if (combines_into(buffer.index)) {
@@ -113,11 +124,43 @@ class Trial {
   Queue& queue_;
   Sizes hints_;
   Stage stage_;
-  ConstantPool constants_;
+  ConstantPool& constants_;
   std::vector<std::pair<const Buffer*, ExpectedSample>> expected_;
 };
 
+std::string module_of(const Contest& contest, const Schedule& schedule) {
+  const std::vector<std::string>& modules = schedule.steps[contest.steps[0]].modules;
+  return modules.empty() ? "" : modules[0];
+}
+
 }  // namespace
+
+bool Contest::build(Candidate& candidate, Sizes sizes, size_t workspace_limit) const {
+  if (candidate.kernel || !candidate.failure.empty()) return candidate.kernel != nullptr;
+  const Stopwatch stopwatch;
+  try {
+    candidate.kernel = candidate.tactic.build();
+    if (!candidate.kernel) candidate.failure = "does not apply";
+    if (candidate.kernel && workspace_limit > 0 && candidate.kernel->workspace_bytes(sizes) > workspace_limit) {
+      // The first tactic must stay, since it checks the others.
+      candidate.tactic.reference_only = true;
+      if (&candidate != candidates.data()) {
+        candidate.kernel = nullptr;
+        candidate.failure = "needs too much workspace";
+      }
+    }
+  } catch (const std::exception& error) {
+    drop(candidate, error);
+  }
+  candidate.build_seconds = stopwatch.seconds();
+  return candidate.kernel != nullptr;
+}
+
+void Contest::require_reference(const Schedule& schedule) const {
+  if (!candidates.empty() && candidates[0].kernel) return;
+  fail(ErrorKind::Internal, "cannot build a kernel for {} in '{}': {}", describe(*group), module_of(*this, schedule),
+       candidates.empty() ? "the backend has no tactic" : candidates[0].failure);
+}
 
 void Contest::assign(int candidate, std::span<PlannedStep> planned) const {
   const Candidate& chosen = candidates[candidate];
@@ -133,6 +176,40 @@ void Contest::drop(Candidate& candidate, const std::exception& error) const {
       fmt::format("tactic {} is not used for {}: {}", candidate.tactic.name, describe(*group), candidate.failure));
 }
 
+std::string cache_key(const Contest& contest, const Backend& backend, Sizes hints, const PlanOptions& options) {
+  std::string key = fmt::format("{}\n{}\n{}\n", backend.fingerprint(), static_cast<int>(options.tuning), contest.text);
+  if (options.workspace_limit > 0) key += fmt::format("workspace {}\n", options.workspace_limit);
+  if (options.timings > 1) key += fmt::format("timings {}\n", options.timings);
+  for (const int64_t hint : hints) key += fmt::format("{} ", hint);
+  for (const Candidate& candidate : contest.candidates) key += "\n" + candidate.tactic.name;
+  return key;
+}
+
+std::string summary_of(const Contest& contest) {
+  const Candidate& winner = contest.candidates[contest.winner];
+  std::string line = fmt::format("{} x{}: {}", describe(*contest.group), contest.steps.size(), winner.tactic.name);
+  line += fmt::format(" {:.2f} us, {:.1f} us in all", winner.seconds * 1e6,
+                      winner.seconds * 1e6 * static_cast<double>(contest.steps.size()));
+  if (!contest.tuned) return line + " (not timed now)";
+  for (const Candidate& candidate : contest.candidates) {
+    std::string result = fmt::format("{:.2f}", candidate.seconds * 1e6);
+    if (candidate.tactic.reference_only) result = "reference";
+    if (!candidate.kernel) result = candidate.failure.substr(0, candidate.failure.find('\n'));
+    line += fmt::format(" | {} {} ({:.2f} s)", candidate.tactic.name, result, candidate.build_seconds);
+  }
+  return line;
+}
+
+void build_in_parallel(size_t jobs, const PlanOptions& options, const std::function<void(size_t job)>& build) {
+  std::mutex mutex;
+  int done = 0;
+  parallel_for(static_cast<int64_t>(jobs), [&](int64_t job, int /*thread*/) {
+    build(static_cast<size_t>(job));
+    const std::scoped_lock lock(mutex);
+    if (options.progress) options.progress("building kernels", ++done, static_cast<int>(jobs));
+  });
+}
+
 bool can_be_checked(const Group& group, Sizes hints) {
   // A user's kernel need not survive made-up data.
   if (std::holds_alternative<PluginCore>(group.core)) return false;
@@ -143,31 +220,37 @@ bool can_be_checked(const Group& group, Sizes hints) {
   return !is_empty(group, hints) && std::ranges::none_of(group.program.code, scatters);
 }
 
-void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Queue& queue, Sizes hints) {
+void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Queue& queue, Sizes hints,
+                ConstantPool& constants) try {
   std::vector<Candidate>& candidates = contest.candidates;
   contest.winner = 0;
-  Trial trial(schedule, schedule.steps[contest.steps[0]], backend, queue, hints);
+  Trial trial(schedule, schedule.steps[contest.steps[0]], backend, queue, hints, constants);
   if (!trial.set_reference(candidates[0].kernel)) return;
   contest.tuned = true;
 
   // A time that decides nothing is only of use in the log.
   const auto contends = [](const Candidate& candidate) { return candidate.kernel && !candidate.tactic.reference_only; };
   const bool timed = std::ranges::count_if(candidates, contends) > 1 || logs(LogLevel::Debug);
-  if (timed && contends(candidates[0])) candidates[0].seconds = trial.time(contest.timings);
+  if (timed && contends(candidates[0])) candidates[0].seconds = trial.time(candidates[0].kernel, contest.timings);
 
   for (int id = 1; id < std::ssize(candidates); ++id) {
     Candidate& candidate = candidates[id];
     if (!contends(candidate)) continue;
     try {
-      trial.check(candidate.kernel);
-      if (timed) candidate.seconds = trial.time(contest.timings);
+      const bool was_checked = std::exchange(candidate.checked, true);
+      if (!was_checked) trial.check(candidate.kernel);
+      if (timed) candidate.seconds = trial.time(candidate.kernel, contest.timings);
+      const Candidate& best = candidates[contest.winner];
+      if (contends(best) && candidate.seconds >= best.seconds) continue;
+      if (was_checked) trial.check(candidate.kernel);
+      contest.winner = id;
     } catch (const std::exception& error) {
       contest.drop(candidate, error);
-      continue;
     }
-    const Candidate& best = candidates[contest.winner];
-    if (!contends(best) || candidate.seconds < best.seconds) contest.winner = id;
   }
+} catch (const Error& error) {
+  fail(error.kind(), "{}, while tuning {} in '{}'", error.what(), describe(*contest.group),
+       module_of(contest, schedule));
 }
 
 }  // namespace cupola

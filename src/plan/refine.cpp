@@ -11,7 +11,6 @@
 namespace cupola {
 namespace {
 
-constexpr double kBudgetSeconds = 2;
 constexpr size_t kMostRunnersUp = 12;
 constexpr double kRunnerUpRatio = 1.4;
 // A gain below this share of the whole is taken for noise.
@@ -23,9 +22,10 @@ struct Swap {
   double promise;  // higher where the group takes longer, and where the candidate came nearer to winning
 };
 
-std::vector<Swap> swaps_to_try(std::span<Contest> contests) {
+std::vector<Swap> swaps_to_try(std::span<Contest* const> contests) {
   std::vector<Swap> swaps;
-  for (Contest& contest : contests) {
+  for (Contest* const each : contests) {
+    Contest& contest = *each;
     if (!contest.tuned) continue;
     const double limit = contest.candidates[contest.winner].seconds * kRunnerUpRatio;
     std::vector<Swap> own;
@@ -53,8 +53,8 @@ std::vector<PlannedStep> without_plugins(const Schedule& schedule, std::span<con
 
 }  // namespace
 
-void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std::span<PlannedStep> steps,
-                     ConstantPool& constants, Backend& backend, Sizes hints) {
+void refine_in_place(std::span<Contest* const> contests, const Schedule& schedule, std::span<PlannedStep> steps,
+                     ConstantPool& constants, Backend& backend, Sizes hints, double budget_seconds) {
   const std::vector<Swap> swaps = swaps_to_try(contests);
   if (swaps.empty()) return;
 
@@ -74,7 +74,7 @@ void refine_in_place(std::span<Contest> contests, const Schedule& schedule, std:
   const double before = time_with(*swaps[0].contest, swaps[0].contest->winner);
   double best = before;
   size_t tried = 0;
-  for (; tried < swaps.size() && stopwatch.seconds() < kBudgetSeconds; ++tried) {
+  for (; tried < swaps.size() && stopwatch.seconds() < budget_seconds; ++tried) {
     Contest& contest = *swaps[tried].contest;
     const int challenger = swaps[tried].candidate;
     try {

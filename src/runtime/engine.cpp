@@ -1,9 +1,11 @@
 #include "runtime/engine.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 #include "ir/error.hpp"
 #include "plan/evaluate.hpp"
+#include "plan/sized_kernel.hpp"
 #include "platform/cache.hpp"
 #include "platform/log.hpp"
 
@@ -92,6 +94,8 @@ Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& pr
 Plan Engine::make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) const {
   PlanOptions options;
   options.tuning = tuning_at(settings.count("optimization_level"));
+  options.symbols = blueprint_.graph.symbols;
+  options.guards = blueprint_.graph.guards;
   options.timings = static_cast<int>(settings.count("num_avg_timing_iters"));
   options.read_cache = settings.flag("reuse_cached_engines");
   options.write_cache = settings.flag("cache_built_engines");
@@ -114,7 +118,7 @@ void Engine::record_plan() {
   std::vector<const Kernel*> kernels;
   for (size_t i = 0; i < plan_.steps().size(); ++i) {
     const PlannedStep& step = plan_.steps()[i];
-    if (step.kernel) kernels.push_back(step.kernel.get());
+    if (step.kernel) std::ranges::copy(kernels_in(*step.kernel), std::back_inserter(kernels));
     if (step.seconds > 0) tuned.seconds[key_of(plan_.schedule().steps[i])] = step.seconds;
   }
   if (const auto export_binaries = backend_entry(device_).export_binaries) tuned.binaries = export_binaries(kernels);

@@ -58,7 +58,7 @@ void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
       return std::make_shared<TwoKernels>(norm_first ? loops : product, norm_first ? product : loops, between);
     };
     tactics.push_back({norm_first ? "norm+" + tactic.name : tactic.name + "+statistics", build, tactic.reference_only,
-                       tactic.long_shot});
+                       tactic.long_shot, tactic.rank, tactic.prepares_each_size});
   }
 }
 

@@ -47,6 +47,11 @@ std::vector<Tactic> collect(const Problem& problem, int per_family) {
     family.add(problem, tactics);
     if (per_family > 0 && std::ssize(tactics) > per_family) tactics.resize(per_family);
     for (Tactic& tactic : tactics) {
+      // The split family passes on what other families said.
+      if (family.add != add_split_tactics) {
+        tactic.rank = static_cast<int>(&tactic - tactics.data());
+        tactic.prepares_each_size = family.name.starts_with("cublaslt") || family.name.starts_with("cudnn");
+      }
       const bool is_reference = all.empty();
       if (is_reference || !(is_left_out(family.name) || is_left_out(tactic.name))) all.push_back(std::move(tactic));
     }

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstring>
 #include <functional>
+#include <set>
 
 #include "ir/error.hpp"
 #include "plan/backend.hpp"
@@ -20,6 +22,13 @@ struct Script {
   bool skips_last = false;
   bool packs = false;  // it wants its constant negated
   size_t workspace = 0;
+  // Where it is set, the tactic is offered only for sizes near this, and is the slower the further a size is from it.
+  int64_t best_size = 0;
+  bool prepares_each_size = false;
+
+  double octaves_from(Sizes sizes) const {
+    return best_size == 0 ? 0 : std::abs(std::log2(static_cast<double>(sizes[0]) / static_cast<double>(best_size)));
+  }
 };
 
 class FakeKernel : public Kernel {
@@ -61,6 +70,7 @@ class FakeBackend : public Backend {
   std::string device = "one";
   std::atomic<int> builds = 0;
   int timings = 0;
+  std::set<int64_t> timed_sizes;
   size_t allocated = 0;
 
   std::string name() const override { return "fake"; }
@@ -68,27 +78,30 @@ class FakeBackend : public Backend {
   Target target() const override { return {}; }
   bool is_asynchronous() const override { return true; }
 
-  std::vector<Tactic> tactics(const Group& group, Sizes /*hints*/) override {
+  std::vector<Tactic> tactics(const Group& group, Sizes hints) override {
     std::vector<Tactic> tactics;
     for (const Script& script : scripts) {
+      if (script.octaves_from(hints) > 2) continue;
       const auto build = [this, &script, &group]() -> std::shared_ptr<const Kernel> {
         ++builds;
         if (script.throws) fail(ErrorKind::Internal, "it does not compile");
         return script.applies ? std::make_shared<FakeKernel>(script, group) : nullptr;
       };
-      tactics.push_back({script.name, build, script.reference_only});
+      tactics.push_back({script.name, build, script.reference_only, false,
+                         static_cast<int>(2 * script.octaves_from(hints)), script.prepares_each_size});
     }
     return tactics;
   }
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<FakeQueue>(); }
 
-  double time(std::span<const Launch> launches, Sizes /*sizes*/) override {
+  double time(std::span<const Launch> launches, Sizes sizes) override {
     ++timings;
+    if (!sizes.empty()) timed_sizes.insert(sizes[0]);
     double seconds = 0;
     for (const Launch& launch : launches) {
       const Script& script = kernel_of(launch).script;
-      seconds += launches.size() == 1 ? script.seconds : script.seconds_in_plan;
+      seconds += (launches.size() == 1 ? script.seconds : script.seconds_in_plan) * (1 + script.octaves_from(sizes));
     }
     return seconds;
   }
