@@ -53,4 +53,8 @@ class Engine {
   bool spare_is_inference_ = false;
 };
 
+// They point into the dict's keys and tensors.
+std::vector<cupola_named_tensor> named_views(const nb::dict& tensors);
+void bind_model(nb::class_<Engine>& engine);
+
 }  // namespace cupola::python

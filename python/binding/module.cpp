@@ -1,4 +1,5 @@
 // cupola._native: the C interface, for the package's own use. _native.pyi lists what it offers.
+#include <cupola/model.h>
 #include <cupola/partition.h>
 #include <cupola/process.h>
 #include <nanobind/stl/string.h>
@@ -36,21 +37,19 @@ using InputSpec = std::tuple<Shape, Shape, Shape, bool>;
 class Program {
  public:
   // No shapes leaves an input as it was exported.
-  Program(const nb::bytes& json, const nb::dict& tensors, std::vector<InputSpec> inputs, const Settings& settings)
+  Program(const nb::bytes& json, const nb::dict& tensors, std::vector<InputSpec> inputs, const Settings& settings,
+          const Program* sibling)
       : inputs_(std::move(inputs)), settings_(settings.handle()) {
-    const Torch torch;
-    std::vector<cupola_named_tensor> named;
-    for (const auto& [key, tensor] : tensors) {
-      const char* name = nb::cast<const char*>(key);
-      named.push_back({name, torch.view(tensor, name)});
-    }
+    const std::vector<cupola_named_tensor> named = named_views(tensors);
     const cupola_export source{.struct_size = sizeof(cupola_export),
                                .json = json.c_str(),
                                .json_size = json.size(),
                                .tensors = named.data(),
                                .tensor_count = named.size()};
     cupola_program* program = nullptr;
-    check_unlocked([&] { return cupola_program_create(&source, &program); });
+    check_unlocked([&] {
+      return cupola_program_create_beside(&source, sibling != nullptr ? sibling->program_.get() : nullptr, &program);
+    });
     program_.reset(program);
 
     for (const auto& [min, opt, max, channels_last] : inputs_) {
@@ -64,8 +63,8 @@ class Program {
     }
   }
 
-  // `progress(phase, done, total)` returns whether to go on. `step` is one of the partition's, or -1 for the whole.
-  Engine* compile(const nb::bytes& metadata, const nb::callable& progress, int step) const {
+  // `progress(phase, done, total)` returns whether to go on.
+  cupola_compile_options options(const nb::bytes& metadata, const nb::callable& progress) const {
     cupola_compile_options options = this->options();
     options.metadata = metadata.c_str();
     options.metadata_size = metadata.size();
@@ -79,6 +78,27 @@ class Program {
         return 1;
       }
     };
+    return options;
+  }
+
+  // Each method is a name, a program and its metadata.
+  static Engine* compile_methods(const std::vector<std::tuple<std::string, const Program*, nb::bytes>>& given,
+                                 const nb::callable& progress) {
+    std::vector<cupola_compile_options> options;
+    std::vector<cupola_method> methods;
+    options.reserve(given.size());
+    for (const auto& [name, program, metadata] : given) {
+      options.push_back(program->options(metadata, progress));
+      methods.push_back({sizeof(cupola_method), name.c_str(), program->program_.get(), &options.back()});
+    }
+    cupola_engine* engine = nullptr;
+    check_unlocked([&] { return cupola_compile_methods(methods.data(), methods.size(), &engine); });
+    return new Engine(engine);
+  }
+
+  // `step` is one of the partition's, or -1 for the whole.
+  Engine* compile(const nb::bytes& metadata, const nb::callable& progress, int step) const {
+    const cupola_compile_options options = this->options(metadata, progress);
     cupola_engine* engine = nullptr;
     check_unlocked([&] {
       return step < 0 ? cupola_compile(program_.get(), &options, &engine)
@@ -134,8 +154,9 @@ void bind_settings(nb::module_& module) {
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<Engine>(module, "Engine")
-      .def("run", &Engine::run)
+  nb::class_<Engine> engines(module, "Engine");
+  bind_model(engines);
+  engines.def("run", &Engine::run)
       .def("check_shapes", &Engine::check_shapes)
       .def("synchronize", &Engine::synchronize)
       .def_prop_ro("device", &Engine::device)
@@ -181,13 +202,15 @@ void bind(nb::module_& module) {
   bind_settings(module);
   bind_engine(module);
   nb::class_<Program>(module, "Program")
-      .def(nb::init<const nb::bytes&, const nb::dict&, std::vector<InputSpec>, const Settings&>(),
-           nb::keep_alive<1, 5>())
+      .def(nb::init<const nb::bytes&, const nb::dict&, std::vector<InputSpec>, const Settings&, const Program*>(),
+           nb::arg("json"), nb::arg("tensors"), nb::arg("inputs"), nb::arg("settings"),
+           nb::arg("sibling").none() = nb::none(), nb::keep_alive<1, 5>())
       .def("compile", &Program::compile, nb::arg("metadata"), nb::arg("progress"), nb::arg("step") = -1)
       .def("partition", &Program::partition)
       .def("inspect", &Program::inspect)
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);
 
+  module.def("compile_methods", &Program::compile_methods);
   module.def("version", cupola_version);
   module.def("library_path", [] { return collect(cupola_library_path); });
   module.def("cache_directory", [] { return collect(cupola_cache_directory); });

@@ -6,7 +6,7 @@ cupola.save(fast, "model.cupola")
 fast = cupola.load("model.cupola")
 """
 
-from cupola import _native, accuracy, dynamo, logging
+from cupola import _native, accuracy, dynamo, generation, logging
 from cupola._compile import compile
 from cupola._errors import (
     AccuracyError,
@@ -18,7 +18,9 @@ from cupola._errors import (
     UnavailableError,
     UnsupportedError,
 )
+from cupola._methods import compile_methods
 from cupola._module import CompiledModule, load, save
+from cupola._mutable import MutableTorchTensorRTModule
 from cupola._specs import Device, Input, dtype, memory_format
 
 __version__ = _native.version()
@@ -32,13 +34,16 @@ __all__ = [
     "IndexOutOfRangeError",
     "Input",
     "InvalidArgumentError",
+    "MutableTorchTensorRTModule",
     "OutOfMemoryError",
     "UnavailableError",
     "UnsupportedError",
     "accuracy",
     "compile",
+    "compile_methods",
     "dtype",
     "dynamo",
+    "generation",
     "load",
     "logging",
     "memory_format",

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from cupola import _caches, _eager, _guards, _recurrent, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
@@ -125,20 +124,9 @@ def weights_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}
 
 
-def on_host(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Views of one storage stay views of one storage, which is how the core recognises tied weights."""
-    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
-
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach().resolve_neg()
-        if not tensor.is_cuda or tensor.layout != torch.strided:
-            return tensor
-        storage = tensor.untyped_storage()
-        key = (tensor.device, storage.data_ptr())
-        if key not in storages:
-            storages[key] = storage.cpu()
-        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return empty.set_(storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
-
-    moved: dict[str, torch.Tensor] = pytree.tree_map(move, weights)
-    return moved
+def readable(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The core copies them from where they are, which it may do once the work that writes them has finished."""
+    plain = {name: tensor.detach().resolve_neg() for name, tensor in weights.items()}
+    for device in {tensor.device for tensor in plain.values() if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return plain

@@ -49,16 +49,21 @@ class Job:
         pairs = zip(self.examples.leaves, self.examples.specs, strict=True)
         return [spec if self.model is not None or isinstance(leaf, Input) else None for leaf, spec in pairs if spec]
 
-    def native(self, document: dict[str, Any] | None = None) -> _native.Program:
-        """The program as the core holds it. `document` stands in for the export's own JSON."""
+    def native(self, document: dict[str, Any] | None = None, sibling: _native.Program | None = None) -> _native.Program:
+        """The program as the core holds it. `document` stands in for the export's own JSON.
+
+        `sibling` is that of another of the model's methods, whose parameters and buffers it shares.
+        """
         specs = []
         for spec, declared in zip(self.examples.tensor_specs, self.declared(), strict=True):
             low, best, high = (spec.min_shape, spec.opt_shape, spec.max_shape) if declared else ((), (), ())
             specs.append((low, best, high, spec.format != torch.contiguous_format))
         text = json.dumps(document or _capture.serialise(self.program), allow_nan=False)
         # The core has no complex type, and leaves what uses such a weight to PyTorch.
-        weights = _capture.on_host({k: t for k, t in _capture.weights_of(self.program).items() if not t.is_complex()})
-        return _native.Program(text.encode(), weights, specs, self.settings)
+        weights = {k: t for k, t in _capture.weights_of(self.program).items() if not t.is_complex()}
+        if sibling is not None:
+            weights = {name: tensor for name, tensor in weights.items() if name not in self.program.state_dict}
+        return _native.Program(text.encode(), _capture.readable(weights), specs, self.settings, sibling)
 
     def build(
         self, progress: Progress, metadata: bytes = b"", document: dict[str, Any] | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cupola import _caches, _native, _settings
+from cupola import _caches, _native, _settings, _weights
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._signature import Signature
 from cupola._specs import best_device
@@ -40,6 +40,7 @@ class CompiledModule(torch.nn.Module):
         self._run = runner(engine)
         self._plain_calls = self._signature.plain_calls()
         self._build_result = self._signature.result_builder()
+        self._methods: dict[str, CompiledModule] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # nn.Module's own __call__ costs a microsecond even when it has nothing to do.
@@ -82,6 +83,29 @@ class CompiledModule(torch.nn.Module):
     def reset_state(self) -> None:
         """Gives the buffers that the model updates their first values again."""
         self._engine.reset_state()
+
+    def new_sequence(self) -> "CompiledModule":
+        """A module on the same weights whose buffers are its own, and have their first values."""
+        return CompiledModule(self._engine.new_sequence(), self._signature)
+
+    def method(self, name: str) -> "CompiledModule":
+        """One of the methods that were compiled together, on this module's weights and state. It is an attribute too."""
+        if name not in self._methods:
+            self._methods[name] = CompiledModule(self._engine.method(name))
+        return self._methods[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if "_methods" in vars(self) and (name in self._methods or name in self._engine.methods):
+            return self.method(name)
+        return super().__getattr__(name)
+
+    def refit(self, weights: Any, strict: bool = True) -> None:
+        """Replaces the weights that a state_dict names, or takes those of a module or an export.
+
+        Calls on other threads have the old weights or the new, and a failure changes nothing. With `strict` off, names
+        that the model lacks are passed over.
+        """
+        self._engine.refit(_weights.for_engine(self._engine, weights, strict))
 
     def train(self, mode: bool = True) -> "CompiledModule":
         if mode:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _compile, _examples, _torch_compile
+from cupola import _check, _compile, _examples, _torch_compile, _weights
 from cupola._errors import InvalidArgumentError
 from cupola._job import Job
+from cupola._module import CompiledModule
+from cupola._progress import Progress
 
-__all__ = ["backend", "compile", "trace"]
+__all__ = ["backend", "compile", "refit_module_weights", "trace"]
 
 
 def trace(
@@ -37,6 +39,38 @@ def compile(
     if not isinstance(exported_program, ExportedProgram):
         raise InvalidArgumentError(f"expected an ExportedProgram, got a {type(exported_program).__name__}")
     return _compile.compile(exported_program, "dynamo", inputs, arg_inputs, kwarg_inputs, **settings)
+
+
+def refit_module_weights(
+    compiled_module: CompiledModule,
+    new_weight_module: ExportedProgram,
+    arg_inputs: Any = None,
+    kwarg_inputs: Mapping[str, Any] | None = None,
+    verify_output: bool = False,
+    use_weight_map_cache: bool = True,
+    in_place: bool = False,
+) -> CompiledModule:
+    """Gives a module that has the weights of another export of the model: a new one, unless `in_place` is set.
+
+    `verify_output` first compares it with that export, on the inputs or else the export's own examples.
+    """
+    if not isinstance(compiled_module, CompiledModule) or not isinstance(new_weight_module, ExportedProgram):
+        raise InvalidArgumentError("refit_module_weights takes a compiled module and an ExportedProgram")
+    engine = compiled_module._engine
+    tensors = _weights.for_engine(engine, new_weight_module)
+    if missing := [name for name, dtype in engine.weights.items() if dtype is not None and name not in tensors]:
+        raise InvalidArgumentError(f"the export lacks the weight '{missing[0]}', so it is of another model")
+    refitted = compiled_module
+    if verify_output or not in_place:
+        refitted = CompiledModule(engine.refit_copy(tensors), compiled_module._signature)
+    if verify_output:
+        with Progress() as progress:
+            job = Job.of(new_weight_module, _examples.gather(None, arg_inputs, kwarg_inputs), {})
+            _check.check_results(job, refitted, progress)
+    if not in_place:
+        return refitted
+    engine.refit(tensors)
+    return compiled_module
 
 
 def backend(

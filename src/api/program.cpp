@@ -1,11 +1,12 @@
 // The C interface to programs, and to compiling them.
 #include <charconv>
-#include <map>
+#include <deque>
 #include <numeric>
-#include <tuple>
 
 #include "api/reports.hpp"
 #include "api/support.hpp"
+#include "api/tensor_import.hpp"
+#include "cupola/model.h"
 #include "cupola/partition.h"
 #include "import/exported_program.hpp"
 #include "lower/partition.hpp"
@@ -19,54 +20,6 @@ struct cupola_partition {
 
 namespace cupola::api {
 namespace {
-
-constexpr uintptr_t kTensorAlignment = 64;
-
-// Takes in the caller's tensors. Tied weights stay tied, also where they are copied.
-class TensorImporter {
- public:
-  explicit TensorImporter(std::shared_ptr<void> borrowed) : borrowed_(std::move(borrowed)) {}
-
-  Tensor take(const cupola_named_tensor& named) {
-    const TensorRef& given = named.tensor;
-    const auto require = [&](bool holds, std::string_view fault) {
-      if (!holds) fail(ErrorKind::InvalidArgument, "tensor '{}' {}", named.name, fault);
-    };
-    require(same_device(given.device, kHost), "must be in host memory");
-    require(given.ndim == 0 || (given.ndim > 0 && given.shape != nullptr), "has no shape");
-    require(std::ranges::all_of(shape_of(given), [](int64_t size) { return size >= 0; }), "has a negative size");
-    const auto dtype = internal_dtype(given.dtype);
-    if (!dtype) fail(ErrorKind::Unsupported, "tensor '{}' has the unsupported {}", named.name, dtype_name(given.dtype));
-
-    const std::vector<int64_t> shape(shape_of(given).begin(), shape_of(given).end());
-    const Footprint footprint = footprint_of(given, {});
-    sources_[named.name] = {footprint.begin, footprint.end};
-    if (footprint.bytes == 0) return Tensor::allocate(*dtype, shape);
-    require(given.data != nullptr, "has a null data pointer");
-    if (borrowed_ && footprint.dense && footprint.begin % kTensorAlignment == 0) {
-      return {*dtype, shape, {borrowed_, address_of(given)}};
-    }
-    std::vector<int64_t> strides(shape.size()), dense(shape.size());
-    fill_strides(given, strides);
-    fill_dense_strides(shape, {}, dense);
-    Tensor& copy = copies_[{address_of(given), *dtype, shape, strides}];
-    if (copy.data) return copy;
-    copy = Tensor::allocate(*dtype, shape);
-    if (footprint.dense) {
-      std::memcpy(copy.data.get(), address_of(given), footprint.bytes);
-    } else {
-      backend_for(kHost).copy({copy.data.get(), dense}, {address_of(given), strides}, shape, size_of(*dtype), nullptr);
-    }
-    return copy;
-  }
-
-  aten::ByteRange source_of(const std::string& name) const { return sources_.at(name); }
-
- private:
-  std::shared_ptr<void> borrowed_;
-  std::map<std::string, aten::ByteRange> sources_;
-  std::map<std::tuple<std::byte*, DType, std::vector<int64_t>, std::vector<int64_t>>, Tensor> copies_;
-};
 
 aten::InputSpec convert_spec(const cupola_input_spec& given, const aten::Input& input) {
   aten::InputSpec spec;
@@ -120,12 +73,6 @@ void apply_specs(aten::Program& program, const cupola_compile_options& options) 
     specs[index] = convert_spec(spec, *inputs[index]);
   }
   aten::apply_input_specs(program, specs);
-}
-
-NamedTensors tensors_of(const aten::Program& program) {
-  NamedTensors tensors;
-  for (const aten::Weight& weight : program.weights) tensors.emplace(weight.name, weight.tensor);
-  return tensors;
 }
 
 // One call that compiles or examines a program, with its options applied.
@@ -226,6 +173,11 @@ cupola_status cupola_program_load(const char* pt2_path, cupola_program** program
 }
 
 cupola_status cupola_program_create(const cupola_export* source, cupola_program** program) {
+  return cupola_program_create_beside(source, nullptr, program);
+}
+
+cupola_status cupola_program_create_beside(const cupola_export* source, const cupola_program* sibling,
+                                           cupola_program** program) {
   return guarded([&] {
     const cupola_export& given = sized(source, "source");
     std::shared_ptr<void> borrowed;
@@ -233,17 +185,14 @@ cupola_status cupola_program_create(const cupola_export* source, cupola_program*
       borrowed = {&borrowed, [release = given.release, user = given.user](void* /*unused*/) { release(user); }};
     }
     *required(program, "program") = nullptr;
-    TensorImporter importer(borrowed);
-    std::map<std::string, Tensor> tensors;
-    for (const cupola_named_tensor& named : required(given.tensors, given.tensor_count, "tensors")) {
-      const std::string name = required(named.name, "name");
-      if (!tensors.emplace(name, importer.take(named)).second) {
-        fail(ErrorKind::InvalidArgument, "two tensors are named '{}'", name);
-      }
+    auto [tensors, sources] = import_tensors(required(given.tensors, given.tensor_count, "tensors"), borrowed);
+    for (const aten::Weight& weight :
+         sibling != nullptr ? std::span(sibling->program.weights) : std::span<const aten::Weight>()) {
+      if (tensors.emplace(weight.name, weight.tensor).second) sources[weight.name] = weight.source;
     }
     const std::string_view json(required(given.json, "json"), given.json_size);
     aten::Program read = aten::read_exported_program(json, tensors);
-    for (aten::Weight& weight : read.weights) weight.source = importer.source_of(weight.name);
+    for (aten::Weight& weight : read.weights) weight.source = sources.at(weight.name);
     *program = new cupola_program{std::move(read), borrowed};
   });
 }
@@ -259,6 +208,26 @@ cupola_status cupola_compile(const cupola_program* program, const cupola_compile
       fail(ErrorKind::InvalidArgument, "a dry run makes no engine: inspect the program instead of compiling it");
     }
     *engine = new cupola_engine(request.blueprint(), request.settings(), request.progress());
+  });
+}
+
+cupola_status cupola_compile_methods(const cupola_method* methods, size_t method_count, cupola_engine** engine) {
+  return guarded([&] {
+    *required(engine, "engine") = nullptr;
+    if (method_count == 0) fail(ErrorKind::InvalidArgument, "there is no method to compile");
+    NamedTensors shared;
+    std::deque<Request> requests;
+    std::vector<Blueprint> blueprints;
+    for (const auto* next = reinterpret_cast<const std::byte*>(methods); blueprints.size() < method_count;) {
+      const cupola_method& method = sized(reinterpret_cast<const cupola_method*>(next), "methods");
+      next += method.struct_size;
+      cupola_program program = *required(method.program, "program");
+      share_weights(program.program, shared);
+      blueprints.push_back(requests.emplace_back(&program, method.options).blueprint());
+      blueprints.back().method = required(method.name, "name");
+    }
+    blueprints[0].other_methods.assign(blueprints.begin() + 1, blueprints.end());
+    *engine = new cupola_engine(std::move(blueprints[0]), requests[0].settings(), requests[0].progress());
   });
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/error.hpp"
+#include "plan/caches.hpp"
 #include "plan/samples.hpp"
 #include "plan/stage.hpp"
 #include "platform/log.hpp"
@@ -204,6 +205,7 @@ void build_in_parallel(size_t jobs, const PlanOptions& options, const std::funct
   std::mutex mutex;
   int done = 0;
   parallel_for(static_cast<int64_t>(jobs), [&](int64_t job, int /*thread*/) {
+    const CacheScope cache(kernel_cache(options));
     build(static_cast<size_t>(job));
     const std::scoped_lock lock(mutex);
     if (options.progress) options.progress("building kernels", ++done, static_cast<int>(jobs));

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ir/error.hpp"
+#include "plan/caches.hpp"
 #include "plan/constants.hpp"
 #include "plan/contest.hpp"
 #include "plan/size_tuner.hpp"
@@ -176,6 +177,7 @@ Plan::Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& 
     phases += fmt::format(", {} {:.2f} s", name, std::exchange(stopwatch, {}).seconds());
   };
 
+  const CacheScope cache(tuning_cache(options));
   std::vector<Contest> contests = list_contests(schedule_, backend, hints, options.timings);
   SizeTuner size_tuner(contests, schedule_, backend, hints, options);
   Tuner tuner(std::move(contests), schedule_, backend, hints, options);

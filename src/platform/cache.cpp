@@ -5,7 +5,11 @@
 #include <algorithm>
 #include <atomic>
 #include <charconv>
+#include <chrono>
+#include <map>
+#include <mutex>
 #include <ostream>
+#include <utility>
 #include <vector>
 
 #include "ir/error.hpp"
@@ -32,6 +36,13 @@ std::string seal_of(const std::string& key_hash, std::string_view value) {
   return hash_text(key_hash + hash_text(value));
 }
 
+// What write_atomically leaves when its process is killed. A write that is still going on is not this old.
+bool is_abandoned(const fs::directory_entry& file) {
+  std::error_code error;
+  return file.path().extension() == ".tmp" && to_utf8(file.path().filename()).starts_with(".cupola-") &&
+         file.last_write_time(error) < fs::file_time_type::clock::now() - std::chrono::hours(24) && !error;
+}
+
 void trim(const fs::path& root, uint64_t target) {
   struct Entry {
     fs::file_time_type used;
@@ -44,6 +55,7 @@ void trim(const fs::path& root, uint64_t target) {
   std::error_code error;
   for (const auto& section : fs::directory_iterator(root, error)) {
     for (const auto& file : fs::directory_iterator(section, error)) {
+      if (is_abandoned(file)) fs::remove(file.path(), error);
       if (file.path().extension() != kExtension) continue;
       const uint64_t bytes = file.file_size(error);
       if (error) continue;
@@ -77,12 +89,22 @@ void touch(const fs::path& path) {
 }
 
 // Listing the folder is slow, so each trim leaves room for the writes that come before the next.
-void make_room(const fs::path& root, uint64_t bytes) {
-  static std::atomic<uint64_t> written = 0;
-  const uint64_t limit = cache_limit();
+void make_room(const fs::path& root, uint64_t limit, uint64_t bytes) {
+  static auto& mutex = *new std::mutex;
+  static auto& written = *new std::map<std::pair<fs::path, uint64_t>, uint64_t>;
   const uint64_t slack = limit / 8 + 1;
-  const uint64_t before = written.fetch_add(bytes);
-  if (before == 0 || before / slack != (before + bytes) / slack) trim(root, limit - std::min(limit, slack + bytes));
+  const std::scoped_lock lock(mutex);
+  uint64_t& total = written[{root, limit}];
+  const uint64_t before = std::exchange(total, total + bytes);
+  if (before == 0 || before / slack != total / slack) trim(root, limit - std::min(limit, slack + bytes));
+}
+
+thread_local const CachePolicy* scoped_policy = nullptr;
+
+CachePolicy present_policy() {
+  CachePolicy policy = scoped_policy != nullptr ? *scoped_policy : CachePolicy{};
+  if (policy.directory.empty()) policy.directory = cache_directory();
+  return policy;
 }
 
 }  // namespace
@@ -117,12 +139,18 @@ uint64_t cache_limit() {
   return kDefaultLimit;
 }
 
+CacheScope::CacheScope(CachePolicy policy)
+    : policy_(std::move(policy)), outer_(std::exchange(scoped_policy, &policy_)) {}
+
+CacheScope::~CacheScope() { scoped_policy = outer_; }
+
 std::optional<std::string> read_cache(std::string_view section, std::string_view key) {
-  const fs::path root = cache_directory();
+  const CachePolicy policy = present_policy();
+  const fs::path& root = policy.directory;
   const std::string key_hash = hash_text(key);
   const fs::path path = entry_path(root, section, key_hash);
   std::error_code error;
-  if (root.empty() || !fs::exists(path, error)) return std::nullopt;
+  if (!policy.read || root.empty() || !fs::exists(path, error)) return std::nullopt;
   try {
     const MappedFile file = map_file(path);
     const std::string_view value = file.text().substr(std::min(kHashDigits, file.size));
@@ -138,22 +166,24 @@ std::optional<std::string> read_cache(std::string_view section, std::string_view
 }
 
 void write_cache(std::string_view section, std::string_view key, std::string_view value) {
-  const fs::path root = cache_directory();
-  const uint64_t bytes = kHashDigits + value.size();
-  if (root.empty() || bytes > cache_limit()) return;
+  const CachePolicy policy = present_policy();
+  const fs::path& root = policy.directory;
+  const uint64_t bytes = kHashDigits + value.size(), limit = policy.limit.value_or(cache_limit());
+  if (!policy.write || root.empty() || bytes > limit) return;
   const std::string key_hash = hash_text(key);
   const fs::path path = entry_path(root, section, key_hash);
   try {
     // Entries hold GPU code, so a folder that we make is the user's alone.
     if (fs::create_directories(root)) fs::permissions(root, fs::perms::owner_all);
     fs::create_directories(path.parent_path());
-    make_room(root, bytes);
+    make_room(root, limit, bytes);
     write_atomically(
         path, [&](std::ostream& out) { out << seal_of(key_hash, value) << value; }, Durability::Unflushed);
   } catch (const std::runtime_error& failure) {
     static std::atomic_flag warned;
     log(warned.test_and_set() ? LogLevel::Debug : LogLevel::Warning,
-        fmt::format("results are not being cached ({}); set CUPOLA_CACHE_DIR to a writable folder", failure.what()));
+        fmt::format("results are not being cached ({}); set CUPOLA_CACHE_DIR or engine_cache_dir to a writable folder",
+                    failure.what()));
   }
 }
 

@@ -17,6 +17,25 @@ std::filesystem::path cache_directory();
 // CUPOLA_CACHE_SIZE, in bytes, or 1 GiB. Past it, the entries that were used longest ago are removed.
 uint64_t cache_limit();
 
+struct CachePolicy {
+  bool read = true, write = true;
+  std::filesystem::path directory = {};  // empty is cache_directory()
+  std::optional<uint64_t> limit = {};    // none is cache_limit()
+};
+
+// While it lives, this thread's reads and writes follow the policy. So a compile's settings reach its kernels.
+class CacheScope {
+ public:
+  explicit CacheScope(CachePolicy policy);
+  ~CacheScope();
+  CacheScope(const CacheScope&) = delete;
+  CacheScope& operator=(const CacheScope&) = delete;
+
+ private:
+  CachePolicy policy_;
+  const CachePolicy* outer_;
+};
+
 // `section` is a folder name; `key` is any text that names everything the value depends on.
 // A missing or damaged entry reads as none, and a failed write is only logged.
 std::optional<std::string> read_cache(std::string_view section, std::string_view key);

@@ -99,6 +99,9 @@ Plan Engine::make_plan(const Settings& settings, const Progress& progress, Const
   options.timings = static_cast<int>(settings.count("num_avg_timing_iters"));
   options.read_cache = settings.flag("reuse_cached_engines");
   options.write_cache = settings.flag("cache_built_engines");
+  options.cache_directory = settings.text("engine_cache_dir");
+  options.tuning_directory = settings.text("timing_cache_path");
+  if (settings.json("engine_cache_size") != "null") options.cache_limit = settings.count("engine_cache_size");
   options.workspace_limit = static_cast<size_t>(settings.count("workspace_size"));
   options.progress = progress;
   options.shared_constants = shared;

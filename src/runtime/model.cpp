@@ -49,6 +49,7 @@ Model::Method::Method(const Engine& engine)
 
 Model::Model(Blueprint blueprint, Settings settings, const Progress& progress) : settings_(std::move(settings)) {
   engines_ = build(methods_of(std::move(blueprint)), progress);
+  settings_.calibration = settings_.examples = {};
   describe();
 }
 

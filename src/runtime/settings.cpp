@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "ir/dtype.hpp"
 #include "ir/error.hpp"
 #include "platform/log.hpp"
+#include "platform/system.hpp"
 #include "runtime/backends.hpp"
 
 namespace cupola {
@@ -53,6 +55,12 @@ void check_timings(Json& value) {
   fail(ErrorKind::InvalidArgument, "num_avg_timing_iters is from 1 to 1000, got {}", value.dump());
 }
 
+void check_folder(Json& value) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path_from_utf8(value.get<std::string>()), ignored)) return;
+  fail(ErrorKind::InvalidArgument, "a cache is a folder, but {} is a file: name a folder, or a new path", value.dump());
+}
+
 void check_precisions(Json& value) {
   for (Json& precision : value) {
     const auto dtype = dtype_spelled(precision.get<std::string>());
@@ -69,8 +77,6 @@ void check_capability(Json& value) {
 }
 
 constexpr std::string_view kNoAutocast = "Convert the model with .half() or .bfloat16(), or export it under autocast.";
-constexpr std::string_view kOneCache =
-    "The environment variables CUPOLA_CACHE_DIR and CUPOLA_CACHE_SIZE set the cache.";
 constexpr std::string_view kNeverNarrowed = "64-bit types run as they are.";
 
 using enum Effect;
@@ -90,8 +96,11 @@ constexpr Definition kDefinitions[] = {
      "0 times nothing; 1 and 2 time each kernel alone; 3 to 5 also time the best in the whole engine.", check_level},
     {"num_avg_timing_iters", Core, Count, "1", "How often each tactic is timed. The mean decides.", check_timings},
     {"workspace_size", Core, Count, "0", "The most scratch bytes that a kernel may need at the tuned sizes; 0 is any."},
-    {"cache_built_engines", Core, Flag, "true", "Write tuning results to the cache."},
-    {"reuse_cached_engines", Core, Flag, "true", "Read tuning results from the cache."},
+    {"cache_built_engines", Core, Flag, "true", "Write compiled kernels and tuning results to the cache."},
+    {"reuse_cached_engines", Core, Flag, "true", "Read compiled kernels and tuning results from the cache."},
+    {"engine_cache_dir", Core, Text, "null", "The cache's folder, in place of CUPOLA_CACHE_DIR.", check_folder},
+    {"engine_cache_size", Core, Count, "null", "The cache's limit in bytes, in place of CUPOLA_CACHE_SIZE."},
+    {"timing_cache_path", Core, Text, "null", "A folder of their own for the tuning results.", check_folder},
     {"require_full_compilation", Core, Flag, "false", "Refuse a model of which PyTorch would run any part."},
     {"min_block_size", Core, Count, "5", "In a partly compiled model, the fewest operators that get an engine."},
     {"torch_executed_ops", Core, List, "[]", "Operators to leave to PyTorch, such as aten.add or aten.add.Tensor."},
@@ -111,10 +120,7 @@ constexpr Definition kDefinitions[] = {
     {"autocast_excluded_ops", Missing, List, "[]", kNoAutocast},
     {"autocast_max_output_threshold", Missing, Any, "512", kNoAutocast},
     {"autocast_calibration_dataloader", Missing, Any, "null", kNoAutocast},
-    {"engine_cache_dir", Missing, Text, "null", kOneCache},
-    {"engine_cache_size", Missing, Count, "null", kOneCache},
-    {"timing_cache_path", Missing, Text, "null", kOneCache},
-    {"custom_engine_cache", Missing, Any, "null", kOneCache},
+    {"custom_engine_cache", Missing, Any, "null", "The cache is a folder: set engine_cache_dir."},
     {"calibrator", Missing, Any, "null", "Cupola does not quantise."},
     {"strip_engine_weights", Missing, Flag, "false", "An engine file always holds its weights."},
     {"enable_weight_streaming", Missing, Flag, "false", "All weights stay on the device."},

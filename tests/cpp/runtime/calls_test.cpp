@@ -378,12 +378,12 @@ TEST_F(Contexts, ACapturedOneIsKeptAndNeverLentAgain) {
   EXPECT_EQ(engine_.runner().usage().contexts, 6);
 }
 
-TEST(State, CallsOnDifferentStreamsShareOneQueue) {
+TEST(State, OneQueueOrdersTheCallsOfEveryStream) {
   PosingBackend device;
   const Engine engine = device.engine(blueprint_of(counter));
   std::vector<char> streams(3);
   for (char& stream : streams) call(engine, {Array({2}).ref()}, {Array({2}).ref()}, &stream);
-  EXPECT_EQ(device.queues, 1);
+  EXPECT_EQ(device.queues, engine.runner().usage().contexts + 1);
 }
 
 }  // namespace

@@ -1,0 +1,241 @@
+"""A compiled module that follows changes to its model."""
+
+import itertools
+import operator
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from cupola import _compile, _eager, _settings, _trees, _weights
+from cupola._errors import InvalidArgumentError, UnsupportedError
+from cupola._methods import ModelView
+from cupola._module import CompiledModule
+from cupola._specs import Input
+
+_MOST_ENGINES = 4
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+
+
+def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The sums of the bits along the rows and along the columns, which any real change to a weight moves."""
+    parts = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    bits = parts.reshape(max(parts.shape[:1], default=1) or 1, -1 if parts.numel() else 0).contiguous()
+    bits = bits.view(_BITS[bits.element_size()])
+    return torch.cat([bits.sum(axis, dtype=torch.int32 if bits.element_size() < 8 else None) for axis in (0, 1)])
+
+
+def _outline(value: Any) -> Any:
+    """All of an attribute but the values of its tensors."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.device
+    if isinstance(value, dict):
+        return [(key, _outline(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_outline, value))
+    if isinstance(value, torch.nn.Module):
+        return type(value)
+    return repr(value) if isinstance(value, bool | int | float | str) else id(value)
+
+
+class _Snapshot:
+    """A model as it was when its engines last followed it."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        modules = list(model.modules())
+        self._tables = [table for m in modules for table in (vars(m), *(vars(m)[name] for name in _MEMBERS))]
+        self._values = list(self._present_values())
+        self._tensors = _eager.state_of(model)
+        self._stamps = _stamps(self._tensors)
+        self.structure = [_outline(vars(module)) for module in modules]
+        self.weights = _weights.tensors_of(model)
+        named = set(map(id, self.weights.values()))
+        self.weight_sums = {name: _checksum(tensor) for name, tensor in self.weights.items()}
+        # Tensors that are plain attributes have no names to refit by, and weights that were tied must stay so.
+        self.other_sums = [_checksum(tensor) for tensor in self._tensors if id(tensor) not in named]
+        firsts: dict[int, str] = {}
+        self.structure.append([firsts.setdefault(tensor.data_ptr(), name) for name, tensor in self.weights.items()])
+
+    def _present_values(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(dict.values, self._tables))
+
+    def looks_current(self) -> bool:
+        """Quick enough for every call, but blind to a write through `.data`."""
+        values = list(self._present_values())
+        is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        return is_same and _stamps(self._tensors) == self._stamps
+
+    def changed_weights(self, before: "_Snapshot") -> dict[str, torch.Tensor] | None:
+        """None where a refit is not enough."""
+        if self.structure != before.structure or not all(map(torch.equal, self.other_sums, before.other_sums)):
+            return None
+        sums = self.weight_sums.items()
+        return {name: self.weights[name] for name, now in sums if not torch.equal(now, before.weight_sums[name])}
+
+
+class MutableTorchTensorRTModule(ModelView):
+    """Stands in for a model. It compiles on the first call, refits when weights change, and compiles again when the
+    inputs or the model's structure do. Attributes are the model's own. docs/weights.md has the rest."""
+
+    def __init__(self, pytorch_model: torch.nn.Module, **settings: Any) -> None:
+        if not isinstance(pytorch_model, torch.nn.Module):
+            raise InvalidArgumentError(f"expected an nn.Module, got a {type(pytorch_model).__name__}")
+        _settings.make(settings)
+        _trees.register_caches()
+        super().__init__(pytorch_model)
+        vars(self)["_follower"] = _Follower(pytorch_model, settings)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._follower.engine_for(args, kwargs)(*args, **kwargs)
+
+    @property
+    def original_model(self) -> torch.nn.Module:
+        return self._follower.lend()
+
+    @property
+    def compiled(self) -> CompiledModule:
+        """The engine of the latest call, with the model's present weights, such as for cupola.save."""
+        return self._follower.latest()
+
+    def refit_gm(self) -> None:
+        """Looks for changes now. Only a write through `.data` of a tensor that was fetched elsewhere needs this."""
+        self._follower.lend()
+        self._follower.follow()
+
+    def set_expected_dynamic_shape_range(
+        self, args_dynamic_shape: Sequence[Any] = (), kwargs_dynamic_shape: Mapping[str, Any] | None = None
+    ) -> None:
+        """For each tensor argument, a dict from axes to torch.export.Dim. Sizes in these ranges share one engine."""
+        self._follower.set_ranges(dict(enumerate(args_dynamic_shape)) | dict(kwargs_dynamic_shape or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_follower" not in vars(self):
+            raise AttributeError(name)
+        value = getattr(self._follower.model, name)
+        if not isinstance(value, bool | int | float | str | torch.dtype | torch.device):
+            self._follower.lend()
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._follower.lend(), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._follower.lend(), name)
+
+    # Whoever gets the model's parts in these ways may write to them unseen.
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        self._follower.lend()
+        return super().named_modules(*args, **kwargs)
+
+    def named_children(self) -> Any:
+        return self._follower.lend().named_children()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._follower.lend().state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._follower.lend().load_state_dict(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._follower.model, self._follower.settings, self._follower.ranges)
+
+
+def _restore(model: torch.nn.Module, settings: dict[str, Any], ranges: dict[Any, Any]) -> MutableTorchTensorRTModule:
+    module = MutableTorchTensorRTModule(model, **settings)
+    module._follower.ranges = ranges
+    return module
+
+
+class _Follower:
+    """The engines of one model, for the kinds of input that it has had lately."""
+
+    def __init__(self, model: torch.nn.Module, settings: dict[str, Any]) -> None:
+        self.model, self.settings = model, settings
+        self.ranges: dict[Any, dict[int, tuple[str, int, int]]] = {}  # by an argument's position or name
+        self._lock = threading.RLock()
+        self._engines: dict[Any, CompiledModule] = {}  # the latest last
+        self._snapshot: _Snapshot | None = None
+        self._is_lent = False
+
+    def lend(self) -> torch.nn.Module:
+        self._is_lent = True
+        return self.model
+
+    def set_ranges(self, dims: Mapping[Any, Mapping[int, Any] | None]) -> None:
+        def bounds(dim: Any) -> tuple[str, int, int]:
+            if not isinstance(getattr(dim, "max", None), int) or not isinstance(dim.min, int):
+                raise InvalidArgumentError(f"expected a torch.export.Dim with a min and a max, got {dim!r}")
+            return dim.__name__, dim.min, dim.max
+
+        self.ranges = {key: {a: bounds(d) for a, d in (axes or {}).items() if d} for key, axes in dims.items()}
+
+    def follow(self) -> None:
+        with self._lock:
+            if self._snapshot is not None and not self._is_lent and self._snapshot.looks_current():
+                return
+            # Should anything below fail, no engine is left behind the model.
+            engines, before, self._engines, self._is_lent = self._engines, self._snapshot, {}, False
+            self._snapshot = _Snapshot(self.model)
+            changed = None if before is None else self._snapshot.changed_weights(before)
+            if changed:
+                engines = dict(list(engines.items())[-1:])
+                for engine in engines.values():
+                    engine.refit(changed)
+            self._engines = {} if changed is None else engines
+
+    def latest(self) -> CompiledModule:
+        with self._lock:
+            self.follow()
+            if not self._engines:
+                raise InvalidArgumentError("the model has not been compiled as it is now: call the module first")
+            return next(reversed(self._engines.values()))
+
+    def engine_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:
+        specs = tuple(itertools.starmap(self._spec, enumerate(args))), {k: self._spec(k, v) for k, v in kwargs.items()}
+        leaves, structure = pytree.tree_flatten(specs)
+        modes = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        key = (structure, *modes, *map(_kind, leaves))
+        with self._lock:
+            self.follow()
+            engine = self._engines.pop(key, None) or self._compile(*specs)
+            self._engines[key] = engine
+            if len(self._engines) > _MOST_ENGINES:
+                del self._engines[next(iter(self._engines))]
+        return engine
+
+    def _spec(self, key: Any, value: Any) -> Any:
+        """A range in place of a tensor whose sizes are within those expected."""
+        axes = self.ranges.get(key)
+        if not axes or not isinstance(value, torch.Tensor):
+            return value
+        low, high = list(value.shape), list(value.shape)
+        for axis, (_, least, most) in axes.items():
+            if not -value.dim() <= axis < value.dim() or not least <= value.shape[axis] <= most:
+                return value
+            low[axis], high[axis] = least, most
+        names = {axis: name for axis, (name, _, _) in axes.items()}
+        return Input(min_shape=low, opt_shape=value.shape, max_shape=high, dtype=value.dtype, shared_dims=names)
+
+    def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CompiledModule:
+        engine: CompiledModule = _compile.compile(self.model, arg_inputs=args, kwarg_inputs=kwargs, **self.settings)
+        report = engine.inspect()
+        written = [state["name"] for state in report.get("state", []) if state["name"] != "random_state"]
+        if written or getattr(engine._engine, "keeps_state", False):
+            raise UnsupportedError(
+                "the model updates a buffer, whose value would be lost whenever it is compiled again: "
+                "use cupola.compile, and refit"
+            )
+        return engine
+
+
+def _kind(leaf: Any) -> Any:
+    if isinstance(leaf, Input):
+        return leaf.min_shape, leaf.max_shape, leaf.dtype
+    return (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, torch.Tensor) else (type(leaf), repr(leaf))

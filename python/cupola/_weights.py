@@ -1,0 +1,42 @@
+"""New weights for an engine, in the form that the core reads."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from cupola import _capture, _native
+from cupola._errors import InvalidArgumentError
+
+
+def tensors_of(source: Any) -> Mapping[str, Any]:
+    """A state_dict as it is, or a module's or an export's tensors by name."""
+    if isinstance(source, ExportedProgram):
+        return _capture.weights_of(source)
+    if isinstance(source, torch.nn.Module):
+        return dict(source.named_parameters(remove_duplicate=False)) | dict(
+            source.named_buffers(remove_duplicate=False)
+        )
+    if not isinstance(source, Mapping):
+        raise InvalidArgumentError(
+            f"expected a state_dict, an nn.Module or an ExportedProgram, got a {type(source).__name__}"
+        )
+    return source
+
+
+def for_engine(engine: _native.Engine, source: Any, strict: bool = True) -> dict[str, torch.Tensor]:
+    """Floats take the type of the weight that they replace, as in load_state_dict."""
+    types = engine.weights
+    tensors = {}
+    for name, value in tensors_of(source).items():
+        if not strict and name not in types:
+            continue
+        if not isinstance(name, str) or not isinstance(value, torch.Tensor):
+            raise InvalidArgumentError(f"weight {name!r}: expected a tensor, got a {type(value).__name__}")
+        dtype = types.get(name)
+        converts = dtype is not None and dtype.is_floating_point and value.is_floating_point()
+        tensors[name] = value.detach().to(dtype) if converts else value
+    if not tensors:
+        raise InvalidArgumentError("none of the model's weights was given")
+    return _capture.readable(tensors)

@@ -1,0 +1,203 @@
+"""New weights for a compiled module."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from small_models import Counter, convnet, mlp
+from torch import nn
+
+import cupola
+from bench.weights import randomise
+from cupola.accuracy import assert_matches
+
+
+def redrawn(model, x, seed=1):
+    return randomise(copy.deepcopy(model), [x], seed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_weights_that_come_back_give_the_same_bits_also_after_a_reload(device, dtype, tmp_path):
+    x = torch.randn(2, 3, 12, 12, device=device, dtype=dtype)
+    a = convnet(device).to(dtype)
+    b = redrawn(a, x)
+    compiled = cupola.compile(a, inputs=[x])
+    first = compiled(x)
+    cupola.save(compiled, tmp_path / "a.cupola")
+    for fast in (compiled, cupola.load(tmp_path / "a.cupola", device)):
+        fast.refit(b.state_dict())
+        assert_matches(fast, b, x)
+        cupola.save(fast, tmp_path / "b.cupola")
+        assert torch.equal(cupola.load(tmp_path / "b.cupola", device)(x), fast(x))
+        fast.refit(a)
+        assert torch.equal(fast(x), first)
+
+
+class Decided(nn.Module):
+    """The passes decide something from the values of each of its tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 16, bias=False)
+        self.scale = nn.Parameter(torch.ones(16))
+        self.register_buffer("order", torch.arange(6))
+        self.register_buffer("mask", torch.ones(6, 6, dtype=torch.bool).tril())
+        self.register_buffer("kept", torch.ones(16, dtype=torch.bool))
+
+    def forward(self, x):
+        x = (self.linear(x) * self.scale)[:, :, self.order]
+        return nn.functional.scaled_dot_product_attention(x, x, x, self.mask) * self.kept
+
+
+def test_what_was_decided_from_old_values_is_decided_again(device):
+    model, x = Decided().eval().to(device), torch.randn(1, 2, 6, 16, device=device)
+    fast = cupola.compile(model, inputs=[x])
+    changes = {
+        "scale": torch.randn(16),
+        "order": torch.tensor([3, 3, 0, 5, 1, 2]),
+        "mask": torch.rand(6, 6) < 0.7,
+        "kept": torch.arange(16) % 3 > 0,
+    }
+    changes["mask"][:, 0] = True
+    for name, value in changes.items():
+        model.load_state_dict({name: value}, strict=False)
+        fast.refit({name: value})
+        assert_matches(fast, model, x)
+
+
+def test_wrong_weights_are_named_and_change_nothing(device):
+    model, x = (
+        nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).eval().to(device),
+        torch.randn(2, 8).to(device),
+    )
+    model[2].weight = model[0].weight
+    fast = cupola.compile(model, inputs=[x])
+    first, good = fast(x), {"0.bias": torch.ones(8)}
+    for weights, message in [
+        ({"module.2.bias": torch.ones(8)}, "no weight named 'module.2.bias'; did you mean '2.bias'"),
+        ({"2.bias": torch.ones(9)}, r"'2.bias': expected float32 \[8\], got float32 \[9\]"),
+        ({"2.bias": torch.ones(8).long()}, "expected float32 .*, got int64"),
+        ({"2.bias": 1.0}, "expected a tensor"),
+        ({"2.bias": torch.ones(8, device="meta")}, "'2.bias': expected a dense tensor"),
+        ({"0.weight": torch.ones(8, 8), "2.weight": torch.zeros(8, 8)}, "one tied weight"),
+    ]:
+        with pytest.raises(cupola.InvalidArgumentError, match=message):
+            fast.refit(good | weights)
+        assert torch.equal(fast(x), first)
+
+    # Either name stands for a tied weight, and one tensor for two weights does not tie them.
+    bias = torch.randn(8, device=device)
+    for weights in ({"2.weight": torch.randn(8, 8).double().t(), "0.bias": bias, "2.bias": bias}, good | {"x": bias}):
+        fast.refit(weights, strict=False)
+        model.load_state_dict(weights, strict=False)
+        assert_matches(fast, model, x)
+
+
+def test_a_running_call_has_the_old_weights_or_the_new(device):
+    x = torch.randn(4, 16, device=device)
+    models = [mlp(device)]
+    models.append(redrawn(models[0], x))
+    fast = cupola.compile(models[0], inputs=[x])
+    answers = [fast(x)]
+    fast.refit(models[1])
+    answers.append(fast(x))
+    done, seen = threading.Event(), []
+
+    def call():
+        while not done.is_set():
+            y = fast(x)
+            seen.append([torch.equal(y, answer) for answer in answers])
+
+    threads = [threading.Thread(target=call) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    try:
+        for turn in range(20):
+            fast.refit(models[turn % 2])
+            assert torch.equal(fast(x), answers[turn % 2])
+    finally:
+        done.set()
+        for thread in threads:
+            thread.join()
+    assert seen and all(map(any, seen))
+
+
+def test_a_refit_keeps_the_state_unless_it_names_it(device):
+    model, x = nn.Sequential(nn.Linear(4, 4), Counter()).eval().to(device), torch.randn(4, device=device)
+    fast = cupola.compile(model, inputs=[x])
+    for weights in ({"0.bias": torch.ones(4)}, {"1.total": torch.full([4], 7.0)}):
+        with torch.no_grad():
+            torch.testing.assert_close(fast(x), model(x))
+            fast.refit(weights)
+            model.load_state_dict(weights, strict=False)
+            torch.testing.assert_close(fast(x), model(x))
+
+
+def test_refit_module_weights_gives_another_module_unless_in_place(device):
+    x = torch.randn(4, 16, device=device)
+    a = mlp(device)
+    b = redrawn(a, x)
+    fast, program = cupola.compile(a, inputs=[x]), torch.export.export(b, (x,))
+    assert_matches(cupola.dynamo.refit_module_weights(fast, program, verify_output=True), b, x)
+    assert_matches(fast, a, x)
+    b[1] = nn.Tanh()
+    with pytest.raises(cupola.AccuracyError):
+        cupola.dynamo.refit_module_weights(fast, torch.export.export(b, (x,)), verify_output=True, in_place=True)
+    assert_matches(fast, a, x)
+    assert cupola.dynamo.refit_module_weights(fast, program, in_place=True) is fast
+    assert_matches(fast, program.module(), x)
+
+
+@pytest.mark.gpu
+def test_a_captured_call_is_never_left_with_old_weights():
+    model, x = mlp("cuda"), torch.randn(4, 16, device="cuda")
+    fast, graph = cupola.compile(model, inputs=[x]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = fast(x)
+    with pytest.raises(cupola.UnsupportedError, match="CUDA graph has captured"):
+        fast.refit(redrawn(model, x))
+    graph.replay()
+    assert torch.equal(y, fast(x))
+
+
+def test_a_mutable_module_refits_for_weights_and_compiles_for_all_else(device, monkeypatch):
+    compiles, compile_ = [], cupola._compile.compile
+    monkeypatch.setattr(cupola._compile, "compile", lambda *a, **k: compiles.append(1) or compile_(*a, **k))
+    model, x = mlp(device), torch.randn(4, 16, device=device)
+    model.note = "kept"
+    fast = cupola.MutableTorchTensorRTModule(model, check=False)
+    assert fast.note == "kept" and fast.state_dict().keys() == model.state_dict().keys() and not compiles
+
+    def check(count, x=x):
+        assert_matches(fast, model, x)
+        assert len(compiles) == count
+
+    check(1)
+    fast.load_state_dict(redrawn(model, x).state_dict())
+    check(1)
+    with torch.no_grad():
+        model[0].weight.mul_(0.5)
+    check(1)
+    model[3].bias = nn.Parameter(torch.ones(8, device=device))
+    check(1)
+    for parameter in fast.parameters():  # as merging a LoRA does, which PyTorch does not record
+        parameter.data += 0.1
+    check(1)
+    model[3].weight.data.copy_(model[3].weight.flip(0))
+    fast.refit_gm()
+    check(1)
+
+    check(2, x[:2])
+    check(2)
+    model[2].eps = 0.5
+    check(3)
+    fast.set_expected_dynamic_shape_range([{0: torch.export.Dim("batch", min=1, max=4)}])
+    for rows in (3, 1, 4):
+        check(4, x[:rows])
+    assert torch.equal(fast.compiled(x), fast(x))
+
+
+def test_a_mutable_module_refuses_state_that_it_would_lose():
+    with pytest.raises(cupola.UnsupportedError, match="updates a buffer"):
+        cupola.MutableTorchTensorRTModule(Counter())(torch.ones(4))
