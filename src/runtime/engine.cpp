@@ -91,7 +91,7 @@ Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& pr
   record_plan();
 }
 
-Plan Engine::make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) const {
+Plan Engine::make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) {
   PlanOptions options;
   options.tuning = tuning_at(settings.count("optimization_level"));
   options.symbols = blueprint_.graph.symbols;

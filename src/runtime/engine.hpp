@@ -37,7 +37,7 @@ class Engine {
 
  private:
   Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared, Device device);
-  Plan make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) const;
+  Plan make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared);
   void record_plan();
 
   Blueprint blueprint_;
