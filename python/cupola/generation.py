@@ -84,16 +84,21 @@ def greedy(
     compiled: CompiledModule, prompt: Sequence[int], max_new_tokens: int, stop: Collection[int] = ()
 ) -> Iterator[int]:
     """Yields the likeliest tokens, up to one in `stop`. It has a sequence of its own, so threads may share `compiled`."""
+    if len(prompt) == 0:
+        raise InvalidArgumentError("the prompt has no tokens")
     room = compiled.method("prefill")._engine.inputs[0]["max_shape"][1]
     if len(prompt) + max_new_tokens - 1 > room:
         raise InvalidArgumentError(
             f"{len(prompt)} tokens and {max_new_tokens} new ones exceed the max_length of {room}"
         )
-    sequence = compiled.new_sequence()
+    return _greedy(compiled.new_sequence(), prompt, max_new_tokens, stop)
+
+
+def _greedy(sequence: CompiledModule, prompt: Sequence[int], count: int, stop: Collection[int]) -> Iterator[int]:
     decode = sequence.method("decode")
     step = decode if len(prompt) == 1 else sequence.method("prefill")
-    tokens = torch.tensor([list(prompt)], dtype=torch.int64, device=compiled.device)
-    for _ in range(max_new_tokens):
+    tokens = torch.tensor([list(prompt)], dtype=torch.int64, device=sequence.device)
+    for _ in range(count):
         tokens = step(tokens).argmax(-1, keepdim=True)
         sequence.synchronize()
         token = int(tokens)

@@ -26,6 +26,7 @@ class Drafter {
       const GraphInput& input = graph_.inputs[i];
       locations_[input.node] = locate(graph_[input.node], input.order, Buffer::Kind::Input, static_cast<int>(i));
     }
+    in_place_ = find_scatters_in_place(graph_, storage);
     store_nodes(storage);
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
       if (!graph_.outputs[i].symbol) write_output(static_cast<int>(i));
@@ -117,7 +118,7 @@ class Drafter {
         return location;
       }
       case Prim::Concat: return concat(node);
-      case Prim::Scatter: return scatter(node);
+      case Prim::Scatter: return scatter(node, !in_place_.empty() && in_place_[id]);
       case Prim::Reduce: return reduce(node);
       case Prim::Scan:
       case Prim::Sort: return along_rows(node);
@@ -150,9 +151,9 @@ class Drafter {
     return location;
   }
 
-  Location scatter(const Node& node) {
-    Location location = locate(node, natural_order(node.inputs[0]));
-    copy(node.inputs[0], location);
+  Location scatter(const Node& node, bool in_place) {
+    Location location = in_place ? locations_[node.inputs[0]] : locate(node, natural_order(node.inputs[0]));
+    if (!in_place) copy(node.inputs[0], location);
     const Shape& domain = graph_[node.inputs[1]].shape;
     const auto& [map, combine] = node.as<ScatterAttr>();
     Draft step = loop_over(domain);
@@ -426,6 +427,7 @@ class Drafter {
     std::vector<Draft> writes;
     for (const Update& update : graph_.updates) {
       const GraphInput& input = graph_.inputs[update.input];
+      if (locations_[update.node].buffer == locations_[input.node].buffer) continue;
       const Location staged = locate(graph_[input.node], input.order);
       copy(update.node, staged);
       const Buffer& buffer = drafts_.buffers[staged.buffer];
@@ -447,6 +449,7 @@ class Drafter {
   const Graph& graph_;
   const FuseOptions& options_;
   std::vector<Location> locations_;
+  std::vector<bool> in_place_;  // empty in a loop's body
   std::map<NodeId, Location> dense_copies_;
   std::map<NodeId, NodeId> conv_inputs_;      // a stored node, and the view through which a convolution reads it
   std::map<NodeId, PendingMoments> moments_;  // by the node whose rows they describe

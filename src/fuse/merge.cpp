@@ -139,6 +139,8 @@ class Merger {
     const std::vector<int> written = buffers_written(drafts_.steps[producer]);
     if (any_between(written, readers_, producer, consumer) || any_between(written, writers_, producer, consumer))
       return std::nullopt;
+    // An input may be written in place once the producer has read it.
+    if (any_between(buffers_read(drafts_.steps[producer]), writers_, producer, consumer)) return std::nullopt;
     return consumer;
   }
 

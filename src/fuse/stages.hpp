@@ -31,6 +31,8 @@ enum class Storage : uint8_t { Dead, Inline, Stored };
 
 // Stores whatever would otherwise be computed twice. Merging then takes back the stores that prove needless.
 std::vector<Storage> choose_storage(const Graph& graph);
+// The scatters that lead from an input to its update, where nothing reads a value once the next has overwritten it.
+std::vector<bool> find_scatters_in_place(const Graph& graph, const std::vector<Storage>& storage);
 // A step for each stored value, in a layout that follows its operands'.
 Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options);
 // Joins a step with its producer wherever each iteration reads only what the same iteration wrote.

@@ -204,6 +204,25 @@ Value simplify_pointwise(Value x) {
   return result || op == Op::Sub || op == Op::Div ? result : apply_to_fill(op, b, a);
 }
 
+// A write into a view, which is then written back whole, is a write into the view's source.
+Value simplify_scatter(Value x) {
+  const NodeRef outer(x), inner = outer.input(1);
+  if (outer->inputs.size() > 2 || outer->as<ScatterAttr>().combine || !inner.is(Prim::Scatter)) return {};
+  const NodeRef part = inner.input(0);
+  const IndexMap place = outer->as<ScatterAttr>().index;
+  if (!part.is(Prim::View) || part->inputs[0] != outer->inputs[0] || part->as<IndexMap>() != place) return {};
+  // Elements of the view that shared one of the source would each be written back.
+  for (int axis = 0; axis < part->rank(); ++axis) {
+    const Expr position = Expr::axis(axis, part->shape[axis]);
+    const auto is_plain = [&](const Expr& index) { return (index - position).is_constant(); };
+    if (part->shape[axis] != 1 && std::ranges::none_of(place, is_plain)) return {};
+  }
+  std::vector<Value> operands = {operand(x, 0)};
+  for (const NodeId input : std::span(inner->inputs).subspan(1)) operands.push_back(x.builder->at(input));
+  const ScatterAttr attr{compose(place, inner->as<ScatterAttr>().index), inner->as<ScatterAttr>().combine};
+  return x.builder->add(Prim::Scatter, x.dtype(), x.shape(), operands, attr);
+}
+
 // One step towards a simpler form, which adds at most one node; or Value{}.
 Value simplify_once(Value x) {
   switch (x.node().prim) {
@@ -215,6 +234,7 @@ Value simplify_once(Value x) {
     case Prim::View: return simplify_view(x);
     case Prim::Cast: return simplify_cast(x);
     case Prim::Gather: return simplify_gather(x);
+    case Prim::Scatter: return simplify_scatter(x);
     case Prim::Concat: return simplify_concat(x);
     case Prim::Scan: return simplify_scan(x);
     case Prim::Pointwise: return simplify_pointwise(x);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "plan/arena.hpp"
 #include "platform/parallel.hpp"
@@ -11,6 +12,16 @@ namespace {
 
 // Packed copies wait on the host in batches of about this size.
 constexpr size_t kStagingBytes = size_t{128} << 20;
+
+// A second copy of anything smaller is no reason to pass over a kernel.
+constexpr size_t kLargeBytes = size_t{256} << 10;
+
+std::string packing_text(const Tensor& tensor, const std::optional<Packing>& packing) {
+  if (!packing) return "";
+  std::string text = "packed " + packing->name;
+  for (const int64_t size : tensor.shape) text += " " + std::to_string(size);
+  return text;
+}
 
 struct Upload {
   const Tensor* tensor;
@@ -75,8 +86,8 @@ void ConstantPool::place(const Schedule& schedule, std::span<PlannedStep> steps)
         steps[id].constants[slot] = {tensor.data.get(), tensor.bytes()};
         continue;
       }
-      Key key{reinterpret_cast<uintptr_t>(tensor.data.get()), tensor.bytes(),
-              packing ? tensor.shape : std::vector<int64_t>(), packing ? "packed " + packing->name : ""};
+      Key key{reinterpret_cast<uintptr_t>(tensor.data.get()), tensor.bytes(), packing_text(tensor, packing)};
+      if (shared_ != nullptr && !placed_.contains(key)) adopt(tensor, key);
       if (!placed_.contains(key) && missing.emplace(key, uploads.size()).second) {
         uploads.push_back({&tensor, std::move(packing), bytes});
         bytes += align_for_device(uploads.back().bytes());
@@ -89,11 +100,40 @@ void ConstantPool::place(const Schedule& schedule, std::span<PlannedStep> steps)
     Memory memory = backend_->allocate(std::max(bytes, kDeviceAlignment));
     auto* base = static_cast<std::byte*>(memory.get());
     upload_all(*backend_, uploads, base);
-    allocations_.push_back(std::move(memory));
+    allocations_.push_back(memory);
     bytes_ += bytes;
-    for (const auto& [key, at] : missing) placed_[key] = {base + uploads[at].offset, uploads[at].bytes()};
+    for (const auto& [key, at] : missing) {
+      const auto placed = placed_[key] = {base + uploads[at].offset, uploads[at].bytes()};
+      if (shared_ == nullptr) continue;
+      unpublished_.emplace_back(&shared_->packings_of(*uploads[at].tensor), std::get<std::string>(key),
+                                ConstantStore::Placed{memory, placed});
+    }
   }
   for (const auto& [constant, key] : uses) *constant = placed_.at(key);
+}
+
+void ConstantPool::adopt(const Tensor& tensor, const Key& key) {
+  const ConstantStore::Packings& packings = shared_->packings_of(tensor);
+  const auto found = packings.find(std::get<std::string>(key));
+  if (found == packings.end()) return;
+  placed_[key] = found->second.bytes;
+  if (std::ranges::count(allocations_, found->second.allocation) == 0) allocations_.push_back(found->second.allocation);
+}
+
+bool ConstantPool::needs_second_copy(const Schedule& schedule, const Step& step, const Kernel& kernel) const {
+  for (int slot = 0; shared_ != nullptr && slot < std::ssize(step.buffers); ++slot) {
+    const Buffer& buffer = schedule.buffers[step.buffers[slot]];
+    if (buffer.kind != Buffer::Kind::Constant || buffer.constant.bytes() < kLargeBytes) continue;
+    const ConstantStore::Packings& packings = shared_->packings_of(buffer.constant);
+    if (!packings.empty() && !packings.contains(packing_text(buffer.constant, kernel.packing(slot)))) return true;
+  }
+  return false;
+}
+
+void ConstantPool::publish() {
+  if (shared_ == nullptr) return;
+  for (auto& [packings, name, placed] : std::exchange(unpublished_, {})) packings->emplace(name, std::move(placed));
+  shared_->forget_addresses();
 }
 
 }  // namespace cupola

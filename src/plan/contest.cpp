@@ -129,6 +129,22 @@ class Trial {
   std::vector<std::pair<const Buffer*, ExpectedSample>> expected_;
 };
 
+// Methods share their weights on the device, unless no kernel that is worth running reads them as they are.
+void drop_second_copies(Contest& contest, const Schedule& schedule, const ConstantPool& constants) {
+  const auto copies = [&](const Candidate& candidate) {
+    return constants.needs_second_copy(schedule, schedule.steps[contest.steps[0]], *candidate.kernel);
+  };
+  const auto shares = [&](const Candidate& each) {
+    return each.kernel && !each.tactic.reference_only && !copies(each);
+  };
+  if (std::ranges::none_of(contest.candidates, shares)) return;
+  for (Candidate& candidate : std::span(contest.candidates).subspan(1)) {
+    if (!candidate.kernel || !copies(candidate)) continue;
+    candidate.kernel = nullptr;
+    candidate.failure = "needs a second copy of the weights";
+  }
+}
+
 std::string module_of(const Contest& contest, const Schedule& schedule) {
   const std::vector<std::string>& modules = schedule.steps[contest.steps[0]].modules;
   return modules.empty() ? "" : modules[0];
@@ -180,6 +196,7 @@ void Contest::drop(Candidate& candidate, const std::exception& error) const {
 std::string cache_key(const Contest& contest, const Backend& backend, Sizes hints, const PlanOptions& options) {
   std::string key = fmt::format("{}\n{}\n{}\n", backend.fingerprint(), static_cast<int>(options.tuning), contest.text);
   if (options.workspace_limit > 0) key += fmt::format("workspace {}\n", options.workspace_limit);
+  if (options.shared_constants != nullptr) key += "shared weights\n";
   if (options.timings > 1) key += fmt::format("timings {}\n", options.timings);
   for (const int64_t hint : hints) key += fmt::format("{} ", hint);
   for (const Candidate& candidate : contest.candidates) key += "\n" + candidate.tactic.name;
@@ -226,6 +243,7 @@ void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Qu
                 ConstantPool& constants) try {
   std::vector<Candidate>& candidates = contest.candidates;
   contest.winner = 0;
+  drop_second_copies(contest, schedule, constants);
   Trial trial(schedule, schedule.steps[contest.steps[0]], backend, queue, hints, constants);
   if (!trial.set_reference(candidates[0].kernel)) return;
   contest.tuned = true;

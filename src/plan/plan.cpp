@@ -84,7 +84,7 @@ class Tuner {
     for (Contest& contest : contests_) {
       if (contest.winner >= 0) continue;
       if (options_.progress) options_.progress("tuning kernels", done++, total);
-      ConstantPool constants(backend_);
+      ConstantPool constants(backend_, /*borrow=*/false, options_.shared_constants);
       run_trials(contest, schedule_, backend_, *queue, hints_, constants);
     }
   }
@@ -191,7 +191,7 @@ Plan::Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& 
 
   for (const Contest& contest : tuner.contests()) contest.assign(contest.winner, steps_);
   size_tuner.assign(steps_);
-  ConstantPool pool(backend, options.borrow_constants);
+  ConstantPool pool(backend, options.borrow_constants, options.shared_constants);
   pool.place(schedule_, steps_);
   end_phase("uploading");
 
@@ -200,13 +200,14 @@ Plan::Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& 
     size_tuner.assign(steps_);
     // Only the packings that won may stay.
     if (size_tuner.tuned() || std::ranges::any_of(tuner.contests(), &Contest::tuned))
-      pool = ConstantPool(backend, options.borrow_constants);
+      pool = ConstantPool(backend, options.borrow_constants, options.shared_constants);
     pool.place(schedule_, steps_);
     end_phase("refining");
   }
 
   choices_ = tuner.finish();
   size_tuner.finish(choices_);
+  pool.publish();
   constants_ = pool.allocations();
   constant_bytes_ = pool.bytes();
   for (Buffer& buffer : schedule_.buffers) buffer.constant.data = nullptr;

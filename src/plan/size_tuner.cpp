@@ -127,7 +127,7 @@ void SizeTuner::run_open_contests() {
   size_t spare_bytes = kSpareBytes;
   for (auto& [contest, key] : contests_) {
     if (contest.is_recalled()) continue;
-    ConstantPool constants(backend_);
+    ConstantPool constants(backend_, /*borrow=*/false, options_.shared_constants);
     for (SizeContest::Round& round : contest.rounds()) {
       if (options_.progress) options_.progress("tuning for other sizes", done++, total);
       contest.run_round(round, schedule_, backend_, *queue, constants, options_.workspace_limit);

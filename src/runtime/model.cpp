@@ -66,7 +66,6 @@ std::shared_ptr<const Model::Engines> Model::build(std::vector<Blueprint> method
   auto engines = std::make_shared<Engines>();
   for (Blueprint& method : methods) {
     engines->push_back(std::make_unique<Engine>(std::move(method), settings_, progress, shared));
-    store.forget_addresses();
   }
   return engines;
 }

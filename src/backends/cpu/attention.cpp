@@ -44,16 +44,16 @@ class AttentionJob final : public Job {
 
   void run(const Call& call) const override {
     const int64_t blocks = divide_up(queries_, kQueryBlock), heads = q_.shape[0] * heads_;
-    const int64_t sharing = heads_ / k_.shape[2];
+    const int64_t sharing = heads_ / k_.shape[2], used = used_keys(call);
     // Keys are packed again wherever a run of blocks starts, so heads stay whole where there are enough of them.
     const int64_t unit = heads >= 4 * thread_count() ? blocks : 1;
-    const int64_t cost = unit * std::min(kQueryBlock, queries_ + 8) * keys_ * (depth_ + width_ + 64) / 16;
+    const int64_t cost = unit * std::min(kQueryBlock, queries_ + 8) * used * (depth_ + width_ + 64) / 16;
     parallel_runs(heads * blocks / unit, cost, [&](int64_t first, int64_t last, int thread) {
       auto* scratch = reinterpret_cast<float*>(call.scratch_of(thread));
       for (int64_t block = first * unit; block < last * unit; ++block) {
         const int64_t batch = block / blocks / heads_, head = block / blocks % heads_;
-        if (block == first * unit || block % (blocks * sharing) == 0) pack(call, scratch, batch, head / sharing);
-        attend(call, scratch, batch, head, block % blocks * kQueryBlock);
+        if (block == first * unit || block % (blocks * sharing) == 0) pack(call, scratch, batch, head / sharing, used);
+        attend(call, scratch, batch, head, block % blocks * kQueryBlock, used);
       }
     });
   }
@@ -64,13 +64,30 @@ class AttentionJob final : public Job {
     return x.block(call, batch * x.strides[0] + position * x.strides[1] + head * x.strides[2], x.strides[1], 1);
   }
 
-  void pack(const Call& call, float* scratch, int64_t batch, int64_t head) const {
+  // One past the last key that any query attends to. The rest, such as the empty part of a cache, are never read.
+  int64_t used_keys(const Call& call) const {
+    if (!mask_ || mask_->dtype != DType::Bool) return keys_;
+    const auto& strides = mask_->strides;
+    const auto distinct = [&](int axis) { return strides[axis] == 0 ? 1 : mask_->shape[axis]; };
+    int64_t used = 0;
+    for (int64_t row = distinct(0) * distinct(1) * distinct(2); row-- > 0 && used < keys_;) {
+      const int64_t plane = row / distinct(2),
+                    start = plane / distinct(1) * strides[0] + plane % distinct(1) * strides[1];
+      const auto* attends = mask_->block(call, start + row % distinct(2) * strides[2], 0, 1).row<uint8_t>(0);
+      int64_t end = keys_;
+      while (end > used && attends[(end - 1) * strides[3]] == 0) --end;
+      used = end;
+    }
+    return used;
+  }
+
+  void pack(const Call& call, float* scratch, int64_t batch, int64_t head, int64_t used) const {
     const Block k = head_of(call, k_, batch, head), v = head_of(call, v_, batch, head);
-    for (int64_t c = 0; c < keys_; c += kernels_.panel_columns) {
-      pack_panel(kernels_, {k.data, 1, k.row_stride}, k_.dtype, depth_, keys_, c, scratch + offsets_.keys);
+    for (int64_t c = 0; c < used; c += kernels_.panel_columns) {
+      pack_panel(kernels_, {k.data, 1, k.row_stride}, k_.dtype, depth_, used, c, scratch + offsets_.keys);
     }
     for (int64_t c = 0; c < width_; c += kernels_.panel_columns) {
-      pack_panel(kernels_, v, v_.dtype, keys_, width_, c, scratch + offsets_.values);
+      pack_panel(kernels_, v, v_.dtype, used, width_, c, scratch + offsets_.values);
     }
   }
 
@@ -102,9 +119,9 @@ class AttentionJob final : public Job {
     run_routine(select_, rows, columns, scores, in_place ? mask : held, scores, Block{&excluded, 0, 0});
   }
 
-  void attend(const Call& call, float* scratch, int64_t batch, int64_t head, int64_t query) const {
+  void attend(const Call& call, float* scratch, int64_t batch, int64_t head, int64_t query, int64_t used) const {
     const int64_t rows = std::min(kQueryBlock, queries_ - query), panel = kernels_.panel_columns;
-    const int64_t keys = causal_ ? std::min(keys_, query + rows) : keys_;
+    const int64_t keys = causal_ ? std::min(used, query + rows) : used;
     const Block q{scratch + offsets_.queries, depth_}, scores{scratch + offsets_.scores, kKeyBlock};
     const Block totals{scratch + offsets_.totals, padded_width_};
     std::array<float, kQueryBlock> greatest, sums{}, factors;
@@ -121,7 +138,7 @@ class AttentionJob final : public Job {
       const int64_t count = std::min(kKeyBlock, keys - key);
       for (int64_t c = 0; c < count; c += panel) {
         const float* packed = scratch + offsets_.keys + (key + c) * depth_;
-        multiply({.depth = depth_, .panel = packed, .columns = std::min(panel, keys_ - key - c)}, q, rows,
+        multiply({.depth = depth_, .panel = packed, .columns = std::min(panel, used - key - c)}, q, rows,
                  scores.from(0, c, sizeof(float)));
       }
       if (mask_) {
@@ -136,7 +153,7 @@ class AttentionJob final : public Job {
       }
       if (key > 0) run_routine(scale_rows_, rows, width_, totals, totals, by_row);
       for (int64_t c = 0; c < width_; c += panel) {
-        const float* packed = scratch + offsets_.values + c * keys_ + key * kernels_.panel_width(c, width_);
+        const float* packed = scratch + offsets_.values + c * used + key * kernels_.panel_width(c, width_);
         multiply({.depth = count, .panel = packed, .columns = std::min(panel, width_ - c), .accumulate = key > 0},
                  scores, rows, totals.from(0, c, sizeof(float)));
       }

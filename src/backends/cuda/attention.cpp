@@ -109,6 +109,12 @@ Tactic mma_tactic(const Problem& problem, const MmaTiling& tiling) {
 
 }  // namespace
 
+bool reads_a_cache(const Group& group) {
+  const auto& core = std::get<AttentionCore>(group.core);
+  return core.mask && group.slots[core.mask->slot].dtype == DType::Bool && group.slots[core.k.slot].external &&
+         core.k.shape[1] != core.q.shape[1];
+}
+
 TemplateConfig attention_config(const Group& group, bool single_step) {
   const auto& core = std::get<AttentionCore>(group.core);
   const auto scale = static_cast<float>(core.attr.scale);
@@ -116,6 +122,9 @@ TemplateConfig attention_config(const Group& group, bool single_step) {
   config.type("T", group.slots[core.q.slot].dtype)
       .type("Mask", core.mask ? group.slots[core.mask->slot].dtype : DType::Bool)
       .constant("kMasked", core.mask.has_value())
+      .constant("kMaskRun", !reads_a_cache(group)                 ? 0
+                            : splits_into_vectors(*core.mask, 16) ? 16
+                                                                  : 1)
       .constant("kCausal", core.attr.causal)
       .constant("kSingleStep", single_step)
       .constant("kScaleIsPositive", scale > 0)

@@ -12,6 +12,8 @@ inline int tiles_for(int64_t length, int64_t tile) { return static_cast<int>(div
 
 // Halves from sm_80, in aligned heads of a fixed size up to 256.
 bool suits_tensor_cores(const Problem& problem, const AttentionCore& core);
+// The keys outlive the call and a mask picks among them, as with a cache, of which much may be empty.
+bool reads_a_cache(const Group& group);
 // The settings that kernels/softmax.cuh reads, and the operands. `single_step` promises that one step sees every key.
 TemplateConfig attention_config(const Group& group, bool single_step);
 // How many blocks there are where each takes `rows` queries of one head.

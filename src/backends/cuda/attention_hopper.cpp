@@ -124,6 +124,7 @@ std::optional<Tiling> fit(const Problem& problem, const AttentionCore& core, int
 void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   const auto* core = std::get_if<AttentionCore>(&problem.group.core);
   if (!core || problem.gpu.arch != 90 || !suits_tensor_cores(problem, *core)) return;
+  if (reads_a_cache(problem.group)) return;  // it would read the empty part too, which no timing on made-up masks shows
   for (const Operand* operand : {&core->q, &core->k, &core->v}) {
     if (!fits_tensor_map(problem.group, *operand) || panels(*operand) > 2) return;
   }

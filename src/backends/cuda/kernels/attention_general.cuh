@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_general(const O
 
   RunningSoftmax<kLanes> softmax[kRows];
   float sums[kRows][4] = {};
-  const Offset key_end = visible_keys(p, block.first_query + kBlockRows - 1);
+  const Offset key_end = needed_keys<kThreads>(p, block, kBlockRows);
   for (Offset first_key = 0; first_key < key_end; first_key += kTile) {
     float scores[kRows][4] = {};
     for (Offset depth = 0; depth < Config::depth(p); depth += kTile) {

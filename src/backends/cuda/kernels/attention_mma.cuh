@@ -131,21 +131,21 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_mma(const Opera
   const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so known to be uniform
   const int key_warp = warp / kQueryWarps, warp_row = warp % kQueryWarps * 16, warp_key = key_warp * kWarpKeys;
   const Offset warp_query = block.first_query + warp_row;
-  const Offset key_end = visible_keys(p, block.first_query + kBlockRows - 1);
-  const Offset warp_key_end = warp_query < Config::queries(p) ? visible_keys(p, warp_query + 15) : 0;
 
   const T* q = Config::q(p, block.batch, block.first_query + QueryTile::own_row(), block.head, QueryTile::own_column());
   const T* k = Config::k(p, block.batch, KeyTile::own_row(), block.key_head, KeyTile::own_column());
   const T* v = Config::v(p, block.batch, ValueTile::own_row(), block.key_head, ValueTile::own_column());
+
+  wait_for_previous_after(u64(q) | u64(k) | u64(v));
+  shared.in.queries.fetch(q, Config::query_stride(p), Config::queries(p) - block.first_query);
+  const Offset key_end = needed_keys<kThreads>(p, block, kBlockRows);
+  const Offset warp_key_end = warp_query < Config::queries(p) ? min(key_end, visible_keys(p, warp_query + 15)) : 0;
   const auto fetch_keys = [&](int stage, Offset first) {
     shared.in.keys[stage].fetch(k + first * Config::key_stride(p), Config::key_stride(p), key_end - first);
   };
   const auto fetch_values = [&](int stage, Offset first) {
     shared.in.values[stage].fetch(v + first * Config::value_stride(p), Config::value_stride(p), key_end - first);
   };
-
-  wait_for_previous_after(u64(q) | u64(k) | u64(v));
-  shared.in.queries.fetch(q, Config::query_stride(p), Config::queries(p) - block.first_query);
   fetch_keys(0, 0);
   commit_copies();
   fetch_values(0, 0);

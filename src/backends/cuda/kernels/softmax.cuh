@@ -128,3 +128,35 @@ struct QueryBlock {
     key_head = u32(head) / (heads / u32(Config::key_heads(p)));
   }
 };
+
+// How many keys, from the first, a block of `rows` queries needs. Where Config::kMaskRun is not 0, that leaves out
+// those at the end which the mask hides from them all; it reads the mask in runs of that length. Every thread must call
+// it.
+template <int Threads, class C = Config>
+INLINE Offset needed_keys(const Operands& p, const QueryBlock& block, int rows) {
+  const Offset visible = visible_keys(p, block.first_query + rows - 1);
+  if constexpr (C::kMaskRun == 0) {
+    return visible;
+  } else {
+    __shared__ alignas(16) i64 ends[Threads / 32];
+    const Offset runs = C::keys(p) / C::kMaskRun, count = runs * min(Offset(rows), C::queries(p) - block.first_query);
+    i64 end = 0;
+#pragma unroll 4
+    for (Offset item = threadIdx.x; item < count; item += Threads) {
+      const Offset first = item % runs * C::kMaskRun;
+      const auto attends =
+          load_pack<C::kMaskRun>(C::mask(p, block.batch, block.head, block.first_query + item / runs, first));
+      int length = 0;
+#pragma unroll
+      for (int i = 0; i < C::kMaskRun; ++i) length = attends[i] ? i + 1 : length;
+      if (length > 0) end = max(end, i64(first + length));
+    }
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) end = max(end, __shfl_xor_sync(~0u, end, step));
+    if (threadIdx.x % 32 == 0) ends[threadIdx.x / 32] = end;
+    __syncthreads();
+#pragma unroll
+    for (int warp = 0; warp < Threads / 32; ++warp) end = max(end, ends[warp]);
+    return min(visible, Offset(end));
+  }
+}

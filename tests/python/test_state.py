@@ -1,0 +1,180 @@
+"""State for each sequence, written in place, and methods that share it."""
+
+import concurrent.futures
+import copy
+import math
+
+import pytest
+import torch
+import transformers
+from small_models import Counter
+from torch import nn
+
+import cupola
+from bench.weights import randomise
+from cupola.accuracy import assert_matches
+
+
+def test_each_sequence_has_its_own_state(device):
+    x = torch.ones(4, device=device)
+    first = cupola.compile(Counter().to(device), inputs=[x])
+    first(x)
+    second = first.new_sequence()
+    assert [float(f(x)[0]) for f in (second, first, second, second)] == [2, 4, 4, 6]
+    second.reset_state()
+    assert [float(f(x)[0]) for f in (second, first)] == [2, 6]
+    del first
+    assert float(second(x)[0]) == 4
+
+
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(256, 512)
+        self.register_buffer("rows", torch.zeros(8, 512))
+
+    def write(self, x, at):
+        self.rows[at] = self.linear(x)
+        return at + 1
+
+    def read(self, x):
+        return self.linear(x) + self.rows.sum(0)
+
+    def twice(self, x):
+        return self(x) * 2
+
+    def forward(self, x):
+        return x + 1
+
+
+def test_methods_share_weights_and_state_also_in_their_file(device, tmp_path):
+    model, x, at = Memory().eval().to(device), torch.randn(2, 256, device=device), torch.tensor([5, 1], device=device)
+    compiled = cupola.compile_methods(model, {"read": [x], "write": {"x": x, "at": at}, "twice": [x]})
+    cupola.save(compiled, tmp_path / "memory.cupola")
+    weight_bytes = model.linear.weight.nbytes
+    assert (tmp_path / "memory.cupola").stat().st_size < 1.9 * weight_bytes
+    for fast in (compiled, cupola.load(tmp_path / "memory.cupola", device), copy.deepcopy(compiled.write).read):
+        eager, other = copy.deepcopy(model), fast.new_sequence()
+        assert fast.write.inspect()["memory"]["weight_bytes"] < weight_bytes / 2
+        with torch.no_grad():
+            assert torch.equal(fast.write(x, at), eager.write(x, at))
+            torch.testing.assert_close(fast(x), eager.read(x))
+            torch.testing.assert_close(other.read(x), model.read(x))
+            torch.testing.assert_close(fast.twice(x), eager.twice(x))
+            eager.linear.weight.mul_(2)
+            fast.write.refit({"linear.weight": eager.linear.weight})
+            torch.testing.assert_close(fast.read(x), eager.read(x))
+    with pytest.raises(cupola.InvalidArgumentError, match="no method 'erase'; it has read, write, twice"):
+        compiled.method("erase")
+
+
+class Cache(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.register_buffer("cache", torch.randn(2, 1000, 8))
+        self.step = step
+
+    def forward(self, x, at):
+        return self.step(self.cache, x, at)
+
+
+def by_index(cache, x, at):
+    return cache.index_copy_(1, at, x)[:, at] * 2
+
+
+def layer_by_layer(cache, x, at):
+    cache[0, at] = x[0]
+    seen = cache[0].sum(0)
+    cache[1, at] = x[1] + seen
+    return cache[1].amax(0)
+
+
+def accumulating(cache, x, at):
+    cache[:, 3:5] = x
+    return cache.index_add_(1, at, x).sum(1)
+
+
+def read_before(cache, x, at):
+    before = cache.sum(1)
+    cache[:, at] = x
+    return before + cache.sum(1)
+
+
+def returns_the_old_rows(cache, x, at):
+    old = cache[:, at]
+    cache[:, at] = x
+    return old + 1
+
+
+def swaps_rows(cache, x, at):
+    cache[:, at] = cache[:, at.flip(0)] + x
+    return cache.sum(1)
+
+
+@pytest.mark.parametrize(
+    "step", [by_index, layer_by_layer, accumulating, read_before, returns_the_old_rows, swaps_rows]
+)
+def test_a_write_to_some_rows_is_right_and_copies_nothing(device, step):
+    model, x = Cache(step).eval().to(device), torch.randn(2, 2, 8, device=device)
+    fast = cupola.compile(model, inputs=[x, torch.tensor([0, 1], device=device)], check=False)
+    for rows in ([4, 999], [999, 2], [2, 4]):
+        at = torch.tensor(rows, device=device)
+        torch.testing.assert_close(fast(x, at), model(x, at), rtol=1e-4, atol=1e-3)
+    # The last two read old rows in or after the kernel that writes, and so work on a copy.
+    if step not in (returns_the_old_rows, swaps_rows):
+        assert fast.inspect()["memory"]["arena_bytes"] < model.cache.nbytes / 4
+
+
+def test_attention_never_reads_the_empty_part_of_a_cache(device):
+    class Attend(nn.Module):
+        def forward(self, q, cache, length):
+            seen = torch.arange(608, device=q.device) < length + torch.arange(q.shape[2], device=q.device)[:, None]
+            return nn.functional.scaled_dot_product_attention(q, cache, cache, seen)
+
+    for queries, dtype in ((1, torch.float16), (20, torch.float16), (3, torch.float32)):
+        q, cache = (torch.randn(1, 2, rows, 32, device=device, dtype=dtype) for rows in (queries, 608))
+        fast = cupola.compile(Attend().eval(), inputs=[q, cache, torch.tensor(500, device=device)])
+        for length in (1, 17, 300):
+            poisoned, count = cache.clone(), torch.tensor(length, device=device)
+            poisoned[:, :, length + queries - 1 :] = math.nan
+            assert_matches(lambda q, _, n, f=fast, c=poisoned: f(q, c, n), Attend(), q, cache, count)
+
+
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(
+        hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2
+    ),
+    "gpt2": lambda: transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, tie_word_embeddings=False),
+    "mistral": lambda: transformers.MistralConfig(
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        sliding_window=6,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
+    config = CONFIGS[family]()
+    config.vocab_size, config.eos_token_id, config.bos_token_id = 200, None, None
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config), [torch.zeros(1, 2).long()]).to(device)
+    cupola.save(cupola.generation.compile(model, max_length=32, optimization_level=0), tmp_path / "model.cupola")
+    fast = cupola.load(tmp_path / "model.cupola", device)
+
+    prompts = [[7], [1, 50, 3], list(range(100, 120))]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda prompt: list(cupola.generation.greedy(fast, prompt, 13)), prompts)
+    for prompt, tokens in zip(prompts, results, strict=True):
+        expected = model.generate(torch.tensor([prompt], device=device), max_new_tokens=13, do_sample=False)
+        assert prompt + tokens == expected[0].tolist() and len(set(tokens)) > 2
+
+    with pytest.raises(cupola.InvalidArgumentError, match="exceed the max_length of 32"):
+        cupola.generation.greedy(fast, prompts[2], 14)
+    fast.prefill(torch.zeros(1, 32, dtype=torch.int64, device=device))
+    with pytest.raises(cupola.IndexOutOfRangeError):
+        fast.decode(torch.zeros(1, 1, dtype=torch.int64, device=device))
+        fast.synchronize()
+    fast.refit(model.state_dict())
