@@ -1,4 +1,6 @@
 // The cupola command: its arguments, and its exit status.
+#include <cupola/extend.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <csignal>
@@ -81,6 +83,8 @@ class CommandLine {
       if (equals == std::string::npos) throw CLI::ValidationError("--set", "expected name=value, got " + pair);
       arguments_.settings.set(pair.substr(0, equals), pair.substr(equals + 1));
     });
+    add_repeated(command, "--custom-converters", "A shared library of converters and plugins to load",
+                 [](const std::string& path) { check(cupola_load_extensions(path.c_str())); });
     add_log_level(command, "-v,--verbose", CUPOLA_LOG_DEBUG, "Log every choice");
     add_log_level(command, "--i,--info", CUPOLA_LOG_INFO, "Log the main steps");
     add_log_level(command, "-w,--warnings", CUPOLA_LOG_ERROR, "Turn warnings off");

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "engine.hpp"
+#include "extend.hpp"
 
 namespace cupola::python {
 namespace {
@@ -128,6 +129,8 @@ class Program {
     return count;
   }
 
+  cupola_program* handle() const { return program_.get(); }
+
  private:
   cupola_compile_options options() const {
     return {.struct_size = sizeof(cupola_compile_options),
@@ -201,11 +204,13 @@ void bind_engine(nb::module_& module) {
 void bind(nb::module_& module) {
   bind_settings(module);
   bind_engine(module);
+  bind_extensions(module);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const nb::bytes&, const nb::dict&, std::vector<InputSpec>, const Settings&, const Program*>(),
            nb::arg("json"), nb::arg("tensors"), nb::arg("inputs"), nb::arg("settings"),
            nb::arg("sibling").none() = nb::none(), nb::keep_alive<1, 5>())
       .def("compile", &Program::compile, nb::arg("metadata"), nb::arg("progress"), nb::arg("step") = -1)
+      .def_prop_ro("handle", [](const Program& self) { return nb::capsule(self.handle()); })
       .def("partition", &Program::partition)
       .def("inspect", &Program::inspect)
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);

@@ -18,6 +18,7 @@ from cupola._errors import (
     UnavailableError,
     UnsupportedError,
 )
+from cupola._extensions import load_extensions, register_converter, register_plugin, unregister
 from cupola._methods import compile_methods
 from cupola._module import CompiledModule, load, save
 from cupola._mutable import MutableTorchTensorRTModule
@@ -45,7 +46,11 @@ __all__ = [
     "dynamo",
     "generation",
     "load",
+    "load_extensions",
     "logging",
     "memory_format",
+    "register_converter",
+    "register_plugin",
     "save",
+    "unregister",
 ]

@@ -3,6 +3,7 @@
 #include <deque>
 #include <numeric>
 
+#include "api/extension_call.hpp"
 #include "api/reports.hpp"
 #include "api/support.hpp"
 #include "api/tensor_import.hpp"
@@ -85,6 +86,7 @@ class Request {
   Request(aten::Program program, const cupola_compile_options* options)
       : options_(options != nullptr ? sized(options, "options") : cupola_compile_options{}),
         program_(std::move(program)) {
+    begin_compilation();
     if (settings().flag("debug") && !logs(LogLevel::Debug)) {
       level_before_ = log_level();
       set_log_level(LogLevel::Debug);
@@ -242,7 +244,10 @@ cupola_status cupola_program_inspect(const cupola_program* program, const cupola
 }
 
 int32_t cupola_has_lowering(const char* name) {
-  return guarded([&] { lowering::find_operator(required(name, "name")); }) == CUPOLA_OK ? 1 : 0;
+  const auto find = [&] {
+    if (!is_extended(required(name, "name"))) lowering::find_operator(name);
+  };
+  return guarded(find) == CUPOLA_OK ? 1 : 0;
 }
 
 cupola_status cupola_partition_create(const cupola_program* program, const cupola_compile_options* options,

@@ -14,6 +14,7 @@ void disarm_indices(std::vector<Value>& results, NodeId first, Value taken) {
   for (NodeId id = first; id < end; ++id) {
     const Node node = builder.graph()[id];
     builder.set_module(node.module);
+    if (node.prim == Prim::Plugin) fail(ErrorKind::Unsupported, "its plugin would run in a branch that is not taken");
     std::vector<Value> operands;
     for (const NodeId input : node.inputs) operands.push_back(copy_of(input));
     if (node.prim == Prim::Gather || node.prim == Prim::Scatter) {

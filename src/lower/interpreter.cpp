@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lower/autocast.hpp"
+#include "lower/converter.hpp"
 
 namespace cupola::lowering {
 namespace {
@@ -193,6 +194,8 @@ void Interpreter::run(Scope& scope) {
     builder_.set_module(node.module);
     try {
       node.op == kAutocastRegion || node.op == kGradRegion ? run_region(node, scope) : run_operator(node, scope);
+    } catch (const ExtensionError&) {
+      throw;
     } catch (const Error& error) {
       note(error.what());
     } catch (const std::out_of_range&) {
@@ -205,6 +208,10 @@ void Interpreter::run_operator(const aten::Node& node, Scope& scope) {
   if (node.op == kBranches) {
     const std::optional<Item> results = uses_lost_value(node, scope) ? std::nullopt : run_branches(node, scope);
     return results ? bind_results(node, *results, {}, scope) : lose_results(node, scope);
+  }
+  if (const std::shared_ptr<const Converter> converter = find_converter(node)) {
+    if (uses_lost_value(node, scope)) return lose_results(node, scope);
+    return bind_results(node, run_converter(*converter, node, scope), {}, scope);
   }
   const Match match = find_operator(node.op);
   if (uses_lost_value(node, scope)) return lose_results(node, scope);

@@ -24,6 +24,8 @@ struct Scope {
   Item evaluate(const aten::Argument& argument) const;
 };
 
+struct Converter;
+
 class Interpreter {
  public:
   Interpreter(Builder& builder, std::string device) : builder_(builder), device_(std::move(device)) {}
@@ -39,6 +41,7 @@ class Interpreter {
   void run_region(const aten::Node& node, Scope& scope);
   // The results of torch.cond, or nothing where a node of a branch could not be lowered.
   std::optional<Item> run_branches(const aten::Node& node, const Scope& scope);
+  Item run_converter(const Converter& converter, const aten::Node& node, const Scope& scope);
   Value next_random_key();
 
   Builder& builder_;
