@@ -1,6 +1,5 @@
 """Adds an operator to Cupola, as a function of other operators or as kernels of its own."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -12,7 +11,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _native
+from cupola import _kernels, _native
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._specs import Input
@@ -69,8 +68,18 @@ def register_plugin(
             "returns the new value, and register a converter that copies that into the argument"
         )
 
+    is_one_tensor = [str(result.type) for result in operator.overload._schema.returns] == ["Tensor"]
+
     def kernel(function: Callable[..., Any] | None) -> Callback | None:
-        return function and _reporting(functools.partial(_run, operator, function, workspace is not None))
+        return function and _reporting(functools.partial(run, function))
+
+    def run(function: Callable[..., Any], call: _native.Call) -> None:
+        with _kernels.surroundings(call.device, call.stream):
+            arguments, results = operator.arguments(call), call.results()
+            keywords: dict[str, Any] = {"out": results[0] if is_one_tensor else results}
+            if workspace is not None:
+                keywords["workspace"] = call.workspace()
+            _kernels.run(functools.partial(operator.call, function), arguments, keywords, capturable)
 
     def ask(call: _native.Call) -> None:
         assert workspace is not None
@@ -163,8 +172,8 @@ class _Operator:
 
 def _dtype_numbered(code: int) -> torch.dtype:
     """A schema holds a default dtype as its number."""
-    kinds = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.bool)
-    kinds += (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+    kinds = [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.float8_e4m3fn, torch.bool]
+    kinds += [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
     return {torch.ops.prim.dtype(torch.empty(0, dtype=kind)): kind for kind in kinds}[code]
 
 
@@ -240,36 +249,7 @@ class _Converter:
 def _spec_of(value: _native.Symbolic) -> Input:
     if value.dtype is None and (value.range is None or value.range[0] < 0):
         raise NotImplementedError("an argument is neither a tensor, a constant, nor a size that cannot be negative")
-    sizes = value.shape if value.shape is not None else [value, 0]
+    sizes: list[Any] = value.shape if value.shape is not None else [value, 0]
     ranges = [[size] * 3 if isinstance(size, int) else [max(bound, 0) for bound in size.range or ()] for size in sizes]
     low, typical, high = ([bounds[i] for bounds in ranges] for i in range(3))
     return Input(min_shape=low, opt_shape=typical, max_shape=high, dtype=value.dtype or torch.float32)
-
-
-def _on_stream(call: _native.Call) -> contextlib.AbstractContextManager[Any]:
-    device = call.device
-    if device.type != "cuda":
-        return contextlib.nullcontext()
-    # PyTorch's own object for a stream comes first, as its allocator knows that one.
-    known = (torch.cuda.current_stream(device), torch.cuda.default_stream(device))
-    stream = next((each for each in known if each.cuda_stream == call.stream), None)
-    return torch.cuda.stream(stream or torch.cuda.ExternalStream(call.stream, device))
-
-
-def _run(operator: _Operator, kernel: Callable[..., Any], has_workspace: bool, call: _native.Call) -> None:
-    # Outside inference mode, tensors count the writes to them.
-    with _on_stream(call), torch.inference_mode(False), torch.no_grad():
-        arguments, results = operator.arguments(call), call.results()
-        places = [(result.data_ptr(), result.shape) for result in results]
-        is_one = [str(result.type) for result in operator.overload._schema.returns] == ["Tensor"]
-        more = {"workspace": call.workspace()} if has_workspace else {}
-        with torch.autocast(call.device.type, enabled=False):
-            returned = operator.call(kernel, arguments, out=results[0] if is_one else list(results), **more)
-    if any(isinstance(x, torch.Tensor) and x._version > 0 for x in pytree.tree_leaves(arguments)):
-        raise ValueError("it wrote to an argument; a kernel may write only to `out` and `workspace`")
-    if places != [(result.data_ptr(), result.shape) for result in results]:
-        raise ValueError(f"it resized `out`, whose shapes are {[list(shape) for _, shape in places]}")
-    ours = {tensor.untyped_storage().data_ptr() for tensor in (*results, *more.values())}
-    tensors = [x for x in pytree.tree_leaves(returned) if isinstance(x, torch.Tensor)]
-    if any(tensor.untyped_storage().data_ptr() not in ours for tensor in tensors):
-        raise ValueError("it returned a new tensor; a kernel must write its results into `out`")

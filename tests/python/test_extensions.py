@@ -323,6 +323,23 @@ def test_a_cuda_kernel_that_allocates_runs_between_graphs(capfd):
     assert "without a CUDA graph" not in capfd.readouterr().err
 
 
+def test_an_allocation_is_caught_while_a_kernel_is_recorded():
+    x, out = torch.ones(2, 2), torch.empty(4)
+    with cupola._kernels.NoAllocations():
+        torch.neg(x.view(4), out=out)
+        with pytest.raises(ValueError, match=r"aten\.neg\.default allocates"):
+            torch.neg(x)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_wrongly_called_capturable_runs_without_a_graph(capfd):
+    op = plugin(gated, capturable=True)
+    model, fast = whole(lambda x: op(x + 1) + 1, ROWS, device="cuda")
+    for _ in range(4):
+        assert_matches(fast, model, torch.randn(3, 8, device="cuda"))
+    assert "allocates a tensor" in capfd.readouterr().err
+
+
 @pytest.mark.gpu
 def test_a_capturable_kernel_is_replayed_without_python(capfd):
     cupy = pytest.importorskip("cupy")
