@@ -297,6 +297,13 @@ class Program {
     return count;
   }
 
+  // For the other C functions that take a program and options: `function` gets those two, and returns the status.
+  template <class Function>
+  void call(const CompileOptions& options, const Function& function) const {
+    Request request(options);
+    request.finish(function(handle(), &request.raw));
+  }
+
   const cupola_program* handle() const { return handle_.get(); }
 
  private:
