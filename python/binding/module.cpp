@@ -1,6 +1,7 @@
 // cupola._native: the C interface, for the package's own use. _native.pyi lists what it offers.
 #include <cupola/model.h>
 #include <cupola/partition.h>
+#include <cupola/precision.h>
 #include <cupola/process.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -151,6 +152,16 @@ void bind_settings(nb::module_& module) {
       .def(nb::init<>())
       .def("set", [](Settings& self, const char* name,
                      const char* json) { check(cupola_settings_set(self.handle(), name, json)); })
+      .def("add_batch",
+           [](Settings& self, const nb::list& tensors, bool is_calibration) {
+             const Torch torch;
+             std::vector<cupola_tensor> views;
+             for (const nb::handle tensor : tensors) views.push_back(torch.view(tensor, "batch"));
+             check(cupola_settings_add_batch(self.handle(),
+                                             is_calibration ? CUPOLA_BATCH_CALIBRATION : CUPOLA_BATCH_EXAMPLE,
+                                             views.data(), views.size()));
+           })
+      .def("clear_batches", [](Settings& self) { check(cupola_settings_clear_batches(self.handle())); })
       .def("get", [](const Settings& self, const char* name) {
         return collect([&](auto write, void* user) { return cupola_settings_get(self.handle(), name, write, user); });
       });

@@ -6,7 +6,7 @@ cupola.save(fast, "model.cupola")
 fast = cupola.load("model.cupola")
 """
 
-from cupola import _native, accuracy, dynamo, generation, logging
+from cupola import _native, accuracy, dynamo, generation, logging, ptq
 from cupola._compile import compile
 from cupola._errors import (
     AccuracyError,
@@ -49,6 +49,7 @@ __all__ = [
     "load_extensions",
     "logging",
     "memory_format",
+    "ptq",
     "register_converter",
     "register_plugin",
     "save",

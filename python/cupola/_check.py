@@ -4,13 +4,13 @@ import bisect
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _capture, _eager, _native, _settings, accuracy
+from cupola import _calibration, _capture, _check_lowered, _eager, _native, _settings, accuracy
 from cupola._errors import AccuracyError, CupolaError, InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._module import CompiledModule
@@ -19,6 +19,7 @@ from cupola._progress import Progress
 Shapes = list[list[int]]
 # An output with fewer elements is judged on several inputs, since eager's error on one may be small by luck.
 _TINY = 64
+_LOWERED = "Its precision was lowered: try a smaller accuracy_budget, or autocast_excluded_nodes."
 
 
 def _refusal(engine: _native.Engine, shapes: Shapes) -> str | None:
@@ -105,13 +106,27 @@ def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Input
         floor = max(expected.floor, accuracy.floor_for(weights, engine.device))
     # A model on a GPU may leave a result on the CPU, but an engine has one device.
     at_home = functools.partial(pytree.tree_map_only, torch.Tensor, lambda tensor: tensor.to(job.examples.device))
-    return dataclasses.replace(expected, eager=at_home(expected.eager), precise=at_home(expected.precise), floor=floor)
+    expected = dataclasses.replace(
+        expected, eager=at_home(expected.eager), precise=at_home(expected.precise), floor=floor
+    )
+    reports = _lowered(job, engine)
+    return _check_lowered.loosened(expected, reports, model, inputs) if reports else expected
+
+
+def _lowered(job: Job, engine: _native.Engine) -> list[dict[str, Any]]:
+    return _check_lowered.reports_of(engine) if _calibration.lowers_precision(job.settings) else []
 
 
 def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> None:
     engine = compiled._engine
     model: Callable[..., Any] = job.program.module() if job.model is None else job.model
-    corners = _shapes(job, engine)
+    corners: Sequence[Shapes] = _shapes(job, engine)
+    if job.data.is_calibration:
+        job = dataclasses.replace(job, examples=job.data.as_examples(job.examples, 0))
+    if _check_lowered.is_quantised(reports := _lowered(job, engine)):
+        if _check_lowered.needs_real_data(reports) and not job.data.is_calibration:
+            return  # the cache holds the error that was measured, and the examples need not be like its data
+        corners = corners[:1]  # the budget says nothing of data that is cut or repeated to other sizes
     for index, shapes in enumerate(corners):
         if shapes in corners[:index] or _refusal(engine, shapes) is not None:
             continue
@@ -151,7 +166,7 @@ def check_on(
         shapes = [list(tensor.shape) for tensor in _eager.tensors_in(inputs)]
         raise AccuracyError(
             f"the engine differs from PyTorch for inputs of shapes {shapes}: {report.problem}. "
-            f"{_locate(job, inputs, progress)} (check=False skips this check.)"
+            f"{_LOWERED if _lowered(job, engine) else _locate(job, inputs, progress)} (check=False skips this check.)"
         )
     if twice:
         _check_second_call(job, engine, _SecondCall(model), _SecondCall(ours), inputs, first[1])

@@ -23,7 +23,11 @@ def build(job: Job, progress: Progress, metadata: bytes = b"", is_fragment: bool
     native = job.native()
     report = json.loads(progress.run(lambda: native.partition(is_fragment)))
 
+    data = job.data.for_steps(job.program, job.examples, report["steps"], job.settings) if report["steps"] else []
+
     def engine(step: int) -> _native.Engine:
+        if step >= 0:
+            data[step].give_to(job.settings)
         return progress.run(lambda: native.compile(metadata, progress.report, step))
 
     if not report["steps"]:

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _capture, _eager, _examples, _native, _settings, _trees
+from cupola import _calibration, _capture, _eager, _examples, _native, _settings, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._progress import Progress
@@ -22,10 +22,19 @@ class Job:
     program: ExportedProgram
     examples: Examples
     settings: _native.Settings
+    data: _calibration.Data = dataclasses.field(default_factory=_calibration.Data)
 
     @classmethod
     def of(cls, source: object, given: _eager.Inputs | None, settings: Mapping[str, Any]) -> "Job":
-        """Exports `source` unless it is an export already."""
+        """Exports `source` unless it is an export already, and reads the calibration data."""
+        values = _calibration.spelled_out(settings)
+        loader = values.pop("calibrator")
+        job = cls._exported(source, given, values)
+        data = _calibration.Data.read(loader, job.settings, job.program, job.model, job.examples)
+        return dataclasses.replace(job, data=data)
+
+    @classmethod
+    def _exported(cls, source: object, given: _eager.Inputs | None, settings: Mapping[str, Any]) -> "Job":
         _trees.register_caches()
         if isinstance(source, ExportedProgram):
             examples = _examples_for_export(source, given)

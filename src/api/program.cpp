@@ -13,6 +13,7 @@
 #include "lower/partition.hpp"
 #include "lower/table.hpp"
 #include "platform/log.hpp"
+#include "precision/precision.hpp"
 
 struct cupola_partition {
   cupola::Partition partition;
@@ -121,10 +122,11 @@ class Request {
   Blueprint blueprint(const Settings& settings) const {
     for (const aten::Weight& weight : program_.weights) require_unchanged(weight.tensor.data);
     const auto metadata = required(options_.metadata, options_.metadata_size, "metadata");
-    Graph graph = lower(program_);
+    Graph graph = lower(precision::mark_exclusions(program_, settings));
     auto weights = find_weights(graph, tensors_of(program_));
     Blueprint blueprint = make_blueprint(std::move(graph), settings, {metadata.begin(), metadata.end()});
     blueprint.weights = std::move(weights);
+    precision::lower_precision(blueprint, settings, progress());
     note_consumed_weights(blueprint);
     return blueprint;
   }
@@ -134,21 +136,6 @@ class Request {
   aten::Program program_;
   std::optional<LogLevel> level_before_;
 };
-
-// Throws unless some engine computes in the types that enabled_precisions names.
-void check_precisions_of(const std::vector<PartitionStep>& steps, const Settings& settings) {
-  std::exception_ptr refusal;
-  for (const PartitionStep& step : steps) {
-    if (step.kind != PartitionStep::Kind::Engine) continue;
-    try {
-      make_blueprint(lower(step.program), settings, "");
-      return;
-    } catch (const Error&) {
-      refusal = std::current_exception();
-    }
-  }
-  if (refusal) std::rethrow_exception(refusal);
-}
 
 int parse_architecture(std::string_view name) {
   std::string_view digits = name.starts_with("sm_") ? name.substr(3) : name;
@@ -282,13 +269,14 @@ cupola_status cupola_partition_compile(const cupola_partition* partition, size_t
       fail(ErrorKind::InvalidArgument, "step {} of the partition is not an engine or a check", step);
     }
     const Request request(steps[step].program, options);
-    // One step need not use every type that the model does, so the types are checked over all of them.
     Settings settings = request.settings();
     if (steps[step].kind == PartitionStep::Kind::Check) {
-      check_precisions_of(steps, settings);
-      settings.set("optimization_level", "0");  // it has nothing to time
+      // It has nothing to time, or to compute in any precision.
+      settings.set("optimization_level", "0");
+      for (const char* name :
+           {"enabled_precisions", "weight_precision", "autocast_excluded_nodes", "autocast_excluded_ops"})
+        settings.set(name, "null");
     }
-    settings.set("enabled_precisions", "null");
     *engine = new cupola_engine(request.blueprint(settings), settings, request.progress());
   });
 }

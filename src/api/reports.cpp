@@ -111,6 +111,8 @@ std::string engine_report(const Engine& engine) {
                  {"fingerprint", engine.backend().fingerprint()},
                  {"tf32_conv", blueprint.precision.tf32_conv},
                  {"tf32_matmul", blueprint.precision.tf32_matmul}};
+  const Json precision = Json::parse(blueprint.precision_report, nullptr, /*allow_exceptions=*/false);
+  report["precision"] = precision.is_object() ? precision : Json();
   add_signature(report, blueprint.graph);
   for (const auto& [fingerprint, tuned] : blueprint.plans) report["plans"].push_back(fingerprint);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "lower/interpreter.hpp"
+#include "lower/names.hpp"
 #include "lower/partition_survey.hpp"
 
 namespace cupola {
@@ -19,26 +20,6 @@ using Kind = PartitionStep::Kind;
 // What passing a tensor to or from an engine costs the host, as a share of one call of an eager operator.
 constexpr double kInputCost = 0.25, kOutputCost = 0.5;
 constexpr int kEnd = std::numeric_limits<int>::max();
-
-bool is_within(std::string_view name, std::string_view prefix) {
-  return name.starts_with(prefix) && (name.size() == prefix.size() || name[prefix.size()] == '.');
-}
-
-// "torch.ops.aten.add.Tensor" is one overload; "aten::add" and "aten.add" are all. Each covers its in-place form.
-bool names_operator(std::string entry, const aten::Node& node) {
-  constexpr std::string_view kPrefix = "torch.ops.";
-  if (entry.starts_with(kPrefix)) entry.erase(0, kPrefix.size());
-  if (const size_t colons = entry.find("::"); colons != std::string::npos) entry.replace(colons, 2, ".");
-  aten::Node functional{.op = node.op, .overload = node.overload};
-  if (functional.op.ends_with('_')) functional.op.pop_back();
-  return is_within(display_name(node), entry) || is_within(display_name(functional), entry);
-}
-
-// By its path in the model, or by its class, with or without the package.
-bool names_module(const std::string& entry, const aten::Node& node) {
-  const auto is_class = [&](const std::string& type) { return type == entry || type.ends_with("." + entry); };
-  return is_within(node.module, entry) || std::ranges::any_of(node.module_types, is_class);
-}
 
 // The settings that keep nodes in PyTorch.
 class Requests {

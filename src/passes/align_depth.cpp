@@ -102,6 +102,8 @@ bool is_overlapping_image(Value conv) {
 
 Value align(Value x, const Target& target) {
   if (!has_constant_weight(x) || x.dtype() == DType::F64 || NodeRef(x).is(Prim::NormMatMul)) return {};
+  // A narrow product is aligned already.
+  if (operand(x, 1).dtype() != x.dtype()) return {};
   int64_t unit = target.depth_alignment_bytes / static_cast<int64_t>(size_of(x.dtype()));
   const Node node = x.node();
   const int64_t depth = operand(x, 1).size(-1).constant();

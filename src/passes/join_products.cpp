@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "passes/linear.hpp"
+#include "passes/narrow_weights.hpp"
 #include "passes/passes.hpp"
 #include "passes/rewriter.hpp"
 
@@ -17,8 +18,8 @@ bool only_mixes_channels(NodeRef conv, const Target& target) {
   const auto& attr = conv->as<ConvAttr>();
   const Shape& weight = conv.input(1)->shape;
   const std::vector<int64_t> none(attr.stride.size(), 0);
-  return can_become_matmul(conv->dtype, target) && attr.groups == 1 && attr.pad_before == none &&
-         attr.pad_after == none && element_count(weight) == weight.front() * weight.back();
+  return can_become_matmul(conv, target) && attr.groups == 1 && attr.pad_before == none && attr.pad_after == none &&
+         element_count(weight) == weight.front() * weight.back();
 }
 
 std::optional<Term> as_term(NodeRef side, const std::vector<int>& uses, const Target& target) {
@@ -38,6 +39,11 @@ std::optional<Term> as_term(NodeRef side, const std::vector<int>& uses, const Ta
              : std::nullopt;
 }
 
+bool have_one_precision(NodeRef a, NodeRef b, const Target& target) {
+  const std::optional<QuantiseAttr> first = narrow_mark(a), second = narrow_mark(b);
+  return first && second ? can_join(*first, *second) && !target.keeps_quantise : !first && !second;
+}
+
 // The product's first operand, with one row for each row of its result.
 Value rows_of(Rewriter& rewriter, NodeRef product) {
   Value input = rewriter[product.input(0)];
@@ -55,6 +61,7 @@ Graph join_products(const Graph& graph, const Target& target) {
     if (!sum.is(Op::Add)) return {};
     const std::optional<Term> left = as_term(sum.input(0), uses, target), right = as_term(sum.input(1), uses, target);
     if (!left || !right || sum.input(0).position() != sum.input(1).position()) return {};
+    if (!have_one_precision(left->product, right->product, target)) return {};
     const Expr columns = left->product->shape.back();
     const Expr depth = left->product.input(1)->shape.back() + right->product.input(1)->shape.back();
     if (columns != right->product->shape.back() ||

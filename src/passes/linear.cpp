@@ -4,6 +4,8 @@
 #include <cstring>
 #include <limits>
 
+#include "passes/narrow_weights.hpp"
+
 namespace cupola {
 namespace {
 
@@ -42,8 +44,12 @@ bool has_constant_weight(NodeRef x) {
   return weight && weight->tensor.count() > 0 && is_float(x->dtype) && x->dtype != DType::F8E4M3;
 }
 
+bool can_become_matmul(NodeRef conv, const Target& target) {
+  return conv->dtype != DType::F32 || target.depth_alignment_bytes == 0 || narrow_mark(conv);
+}
+
 Value conv_as_matmul(Value x, const Target& target) {
-  if (x.node().prim != Prim::Conv || !can_become_matmul(x.dtype(), target)) return {};
+  if (x.node().prim != Prim::Conv || !can_become_matmul(x, target)) return {};
   const ConvAttr attr = x.node().as<ConvAttr>();
   const Value image = operand(x, 0), weight = operand(x, 1);
   for (size_t axis = 0; axis < attr.stride.size(); ++axis) {

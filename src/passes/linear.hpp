@@ -19,9 +19,7 @@ std::map<const std::byte*, int> constant_uses(const Graph& graph);
 double largest_magnitude(const Tensor& tensor, int64_t first, int64_t count);
 
 // Matrix units may use TF32 for F32, and convolutions and matmuls each have their own permission for that.
-inline bool can_become_matmul(DType dtype, const Target& target) {
-  return dtype != DType::F32 || target.depth_alignment_bytes == 0;
-}
+bool can_become_matmul(NodeRef conv, const Target& target);
 
 // The same result as a view of a MatMul, where `x` is a Conv that only mixes channels. Otherwise Value{}.
 Value conv_as_matmul(Value x, const Target& target);

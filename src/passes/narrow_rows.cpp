@@ -37,7 +37,7 @@ std::optional<Rows> through_view(NodeRef view, const Rows& rows) {
 
 // How many of its first operands give each row of the node from the same row of their own; 0 where it mixes rows.
 size_t rowwise_operands(NodeRef x) {
-  if (x.is(Prim::Pointwise) || x.is(Prim::Cast)) return x->inputs.size();
+  if (x.is(Prim::Pointwise) || x.is(Prim::Cast) || x.is(Prim::Quantise)) return x->inputs.size();
   if (x.is(Prim::Reduce)) return x->as<ReduceAttr>().axes == std::vector{x->rank() - 1} ? 1 : 0;
   return x.is(Prim::MatMul) && x->shape[0] == 1 ? 1 : 0;
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "passes/passes.hpp"
 #include "platform/log.hpp"
 #include "platform/stopwatch.hpp"
@@ -24,6 +26,11 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   graph = fold(fold_scales(graph));
   graph = fold(merge_matmuls(simplify(join_products(simplify(narrow_rows(graph)), target))));
   if (target.normalises_in_matmul) graph = fold(fold_scales(fold(fold_norms(graph))));
+
+  // Weights are final by now, so each column's scale suits what it will be multiplied by.
+  if (!target.keeps_quantise && std::ranges::count(graph.nodes, Prim::Quantise, &Node::prim) > 0) {
+    graph = fold(fold_factors(fold(simplify(narrow_products(graph, target)))));
+  }
 
   // Nothing may simplify after this: it arranges for certain tensors to be stored.
   graph = fold_constants(align_depth(graph, target), evaluator);

@@ -38,6 +38,12 @@ Graph narrow_rows(const Graph& graph);
 // Moves a layer or RMS norm into the matmuls that read it, and its scale and shift into their weights and bias.
 Graph fold_norms(const Graph& graph);
 
+// Replaces each Quantise by pointwise work and a Saturate, and the products that it marks by narrow ones.
+Graph narrow_products(const Graph& graph, const Target& target);
+
+// Moves the constant factors in front of a Saturate back into earlier ones, through sums and ReLUs.
+Graph fold_factors(const Graph& graph);
+
 // Rearranges and pads convolutions and matmuls whose depth is too narrow or ragged for the target's matrix units.
 Graph align_depth(const Graph& graph, const Target& target);
 

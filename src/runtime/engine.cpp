@@ -12,26 +12,6 @@
 namespace cupola {
 namespace {
 
-bool is_heavy(const Node& node) {
-  return node.prim == Prim::MatMul || node.prim == Prim::Conv || node.prim == Prim::Attention;
-}
-
-// No pass lowers precision, so asking for a type that the model does not compute in would do nothing.
-void check_precisions(const Graph& graph, const Settings& settings) {
-  const bool has_heavy = std::ranges::any_of(graph.nodes, is_heavy);
-  const auto computes_in = [&](DType dtype) {
-    return std::ranges::any_of(graph.nodes,
-                               [&](const Node& node) { return node.dtype == dtype && (!has_heavy || is_heavy(node)); });
-  };
-  const bool has_half = computes_in(DType::F16) || computes_in(DType::BF16);
-  for (const std::string& name : settings.list("enabled_precisions")) {
-    const DType dtype = dtype_named(name).value_or(DType::F32);
-    if (size_of(dtype) >= size_of(DType::F32) || computes_in(dtype) || (is_half(dtype) && has_half)) continue;
-    fail(ErrorKind::Unsupported, "enabled_precisions has {}, but converting a model to it is not available yet{}", name,
-         is_half(dtype) ? fmt::format("; convert the model and its inputs with .to(torch.{}) first", name) : "");
-  }
-}
-
 Tuning tuning_at(int64_t optimization_level) {
   if (optimization_level == 0) return Tuning::None;
   return optimization_level < 3 ? Tuning::Groups : Tuning::Whole;
@@ -46,7 +26,6 @@ std::string key_of(const Step& step) { return hash_text(to_string(step.group)); 
 }  // namespace
 
 Blueprint make_blueprint(Graph graph, const Settings& settings, std::string metadata) {
-  check_precisions(graph, settings);
   const bool tf32 = !settings.flag("disable_tf32");
   return {std::move(graph),
           {tf32 && settings.flag("allow_tf32_matmul"), tf32 && settings.flag("allow_tf32_conv")},

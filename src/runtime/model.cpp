@@ -48,6 +48,8 @@ Model::Method::Method(const Engine& engine)
       signature(outline, engine.device()) {}
 
 Model::Model(Blueprint blueprint, Settings settings, const Progress& progress) : settings_(std::move(settings)) {
+  settings_.calibration.clear();
+  settings_.examples.clear();
   engines_ = build(methods_of(std::move(blueprint)), progress);
   settings_.calibration = settings_.examples = {};
   describe();

@@ -18,10 +18,11 @@ namespace {
 
 using Json = nlohmann::json;
 
-enum class Type : uint8_t { Flag, Count, Text, List, Any };
-constexpr std::array<std::string_view, 5> kTypeNames = {"bool", "int", "string", "list", "any"};
-constexpr std::array<std::string_view, 5> kTypeDemands = {"true or false", "a whole number that is not negative",
-                                                          "a string", "a list of strings", "anything"};
+enum class Type : uint8_t { Flag, Count, Text, List, Number, Any };
+constexpr std::array<std::string_view, 6> kTypeNames = {"bool", "int", "string", "list", "number", "any"};
+constexpr std::array<std::string_view, 6> kTypeDemands = {"true or false",     "a whole number that is not negative",
+                                                          "a string",          "a list of strings",
+                                                          "a positive number", "anything"};
 
 enum class Effect : uint8_t {
   Core,      // the compiler acts on it
@@ -69,6 +70,33 @@ void check_precisions(Json& value) {
   }
 }
 
+void check_percentile(Json& value) {
+  if (value >= 50 && value <= 100) return;
+  fail(ErrorKind::InvalidArgument, "calibration_percentile is from 50 to 100, got {}", value.dump());
+}
+
+void check_half(Json& value) {
+  const DType dtype = dtype_spelled(value.get<std::string>()).value_or(DType::F32);
+  if (!is_half(dtype))
+    fail(ErrorKind::InvalidArgument, "autocast_low_precision_type is float16 or bfloat16, got {}", value.dump());
+  value = name_of(dtype);
+}
+
+void check_weights(Json& value) {
+  const std::string name = lower_case(value.get<std::string>());
+  const bool four_bits = name == "int4" || name == "i4" || name == "torch.int4";
+  if (!four_bits && dtype_spelled(name) != DType::I8)
+    fail(ErrorKind::InvalidArgument, "weight_precision is int8 or int4, got {}", value.dump());
+  value = four_bits ? "int4" : "int8";
+}
+
+void check_algorithm(Json& value) {
+  const std::string name = lower_case(value.get<std::string>());
+  value = name == "minmax" || name == "min-max" ? "min_max" : name;
+  if (value == "min_max" || value == "percentile" || value == "entropy") return;
+  fail(ErrorKind::InvalidArgument, "calibration_algorithm is min_max, percentile or entropy, got '{}'", name);
+}
+
 void check_capability(Json& value) {
   const std::string name = lower_case(value.get<std::string>());
   value = "standard";
@@ -76,7 +104,6 @@ void check_capability(Json& value) {
   fail(ErrorKind::Unsupported, "engine_capability '{}': Cupola builds only standard engines", name);
 }
 
-constexpr std::string_view kNoAutocast = "Convert the model with .half() or .bfloat16(), or export it under autocast.";
 constexpr std::string_view kNeverNarrowed = "64-bit types run as they are.";
 
 using enum Effect;
@@ -88,7 +115,7 @@ constexpr Definition kDefinitions[] = {
      check_backend},
     {"device", Core, Text, "null", "cpu, cuda or cuda:<number>.", check_device},
     {"enabled_precisions", Core, List, R"(["float32"])",
-     "A model runs in its own types. Naming a narrower one that it does not use is an error.", check_precisions},
+     "Types that the model may be lowered to: float16, bfloat16, int8 or float8_e4m3fn.", check_precisions},
     {"disable_tf32", Core, Flag, "false", "Never use TF32 for float32 work."},
     {"allow_tf32_conv", Core, Flag, "true", "As torch.backends.cudnn.allow_tf32."},
     {"allow_tf32_matmul", Core, Flag, "false", "As torch.backends.cuda.matmul.allow_tf32."},
@@ -107,6 +134,22 @@ constexpr Definition kDefinitions[] = {
     {"torch_executed_modules", Core, List, "[]", "Modules to leave to PyTorch, by path or by class."},
     {"debug", Core, Flag, "false", "Log at the debug level while compiling."},
 
+    {"accuracy_budget", Core, Number, "null",
+     "The relative error that lower precision may cost; 0.1 for 8 bits or fewer."},
+    {"weight_precision", Core, Text, "null", "int8 or int4: narrows the weights of matmuls alone.", check_weights},
+    {"calibration_algorithm", Core, Text, R"("min_max")", "min_max, percentile or entropy.", check_algorithm},
+    {"calibration_percentile", Core, Number, "99.99", "The share of values that percentile keeps.", check_percentile},
+    {"calibration_cache_file", Core, Text, "null", "Keeps what calibration finds, for a compile that has no data."},
+    {"use_calibration_cache", Core, Flag, "false",
+     "Take the ranges from that file, if it exists, even where there is data."},
+    {"enable_autocast", Core, Flag, "false", "Run a float32 model in 16 bits wherever that is safe."},
+    {"autocast_low_precision_type", Core, Text, "null", "float16 or bfloat16, for enable_autocast.", check_half},
+    {"autocast_excluded_nodes", Core, List, "[]", "Modules, or patterns of module and node names, to keep in float32."},
+    {"autocast_excluded_ops", Core, List, "[]", "Operators to keep in float32."},
+    {"autocast_max_output_threshold", Core, Number, "512", "A value that is seen above this stays in float32."},
+
+    {"calibrator", FrontEnd, Any, "null", "An iterable of inputs, or a calibrator from cupola.ptq."},
+    {"autocast_calibration_dataloader", FrontEnd, Any, "null", "The same as calibrator."},
     {"check", FrontEnd, Flag, "true", "Compare the engine with PyTorch on the example inputs."},
     {"dryrun", FrontEnd, Flag, "false", "Report what would be compiled, and build nothing."},
     {"input_signature", FrontEnd, Any, "null", "Nested inputs, in place of inputs."},
@@ -114,14 +157,7 @@ constexpr Definition kDefinitions[] = {
      "For torch.compile. Every other engine can be refitted, whatever it is."},
     {"refit", FrontEnd, Flag, "false", "Never needed: every engine can be refitted."},
 
-    {"enable_autocast", Missing, Flag, "false", kNoAutocast},
-    {"autocast_low_precision_type", Missing, Any, "null", kNoAutocast},
-    {"autocast_excluded_nodes", Missing, List, "[]", kNoAutocast},
-    {"autocast_excluded_ops", Missing, List, "[]", kNoAutocast},
-    {"autocast_max_output_threshold", Missing, Any, "512", kNoAutocast},
-    {"autocast_calibration_dataloader", Missing, Any, "null", kNoAutocast},
     {"custom_engine_cache", Missing, Any, "null", "The cache is a folder: set engine_cache_dir."},
-    {"calibrator", Missing, Any, "null", "Cupola does not quantise."},
     {"strip_engine_weights", Missing, Flag, "false", "An engine file always holds its weights."},
     {"enable_weight_streaming", Missing, Flag, "false", "All weights stay on the device."},
 
@@ -189,9 +225,12 @@ Json parse_value(const Definition& definition, std::string_view text) {
   if (value.is_discarded() || (definition.type == Text && value.is_number())) value = text;
   if (definition.type == List && value.is_string()) value = Json::array({value});
   const auto is_string = [](const Json& element) { return element.is_string(); };
-  const std::array<bool, 5> fits = {value.is_boolean(), value.is_number_unsigned() && value.get<int64_t>() >= 0,
+  const std::array<bool, 6> fits = {value.is_boolean(),
+                                    value.is_number_unsigned() && value.get<int64_t>() >= 0,
                                     value.is_string(),
-                                    value.is_array() && std::all_of(value.begin(), value.end(), is_string), true};
+                                    value.is_array() && std::all_of(value.begin(), value.end(), is_string),
+                                    value.is_number() && value > 0,
+                                    true};
   const auto type = static_cast<size_t>(definition.type);
   if (!fits.at(type)) {
     fail(ErrorKind::InvalidArgument, "setting '{}': expected {}, got {}", definition.name, kTypeDemands.at(type), text);

@@ -166,7 +166,7 @@ def test_wrong_arguments_are_explained(ranged, folder):
         (["(1,16)", "(1,16)"], "input spec 2 has no input"),
         (["other=(1,16)"], "input spec 'other' has no input"),
         (["--set", "disable_tf23=true"], "did you mean 'disable_tf32'"),
-        (["-p", "float", "-p", "half"], "enabled_precisions has float16"),
+        (["-p", "float", "-p", "int8"], "neither calibration data nor a calibration cache"),
         (["-d", "dla"], "DLA"),
         (["-d", "cpu", "--gpu-id", "1"], "contradicts"),
     ]:

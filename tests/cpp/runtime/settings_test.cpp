@@ -68,20 +68,5 @@ TEST(Settings, Tf32FollowsPyTorchUntilDisabled) {
   EXPECT_EQ(tf32(), std::pair(false, false));
 }
 
-TEST(Settings, APrecisionThatTheModelLacksIsRefused) {
-  const auto multiplying_in = [](DType dtype) {
-    return blueprint_of([&](Builder& b) {
-             const Value x = cast(b.input("x", DType::F16, {1, 2, 2}), dtype);
-             b.output("y", matmul(x, x));
-           })
-        .graph;
-  };
-  Settings settings;
-  settings.set("enabled_precisions", "half");
-  EXPECT_NO_THROW(make_blueprint(multiplying_in(DType::F16), settings));
-  EXPECT_THAT([&] { make_blueprint(multiplying_in(DType::F32), settings); },
-              FailsWith(ErrorKind::Unsupported, ".to(torch.float16)"));
-}
-
 }  // namespace
 }  // namespace cupola::test

@@ -1,0 +1,1 @@
+cupola_component(precision cupola_runtime cupola_lower)

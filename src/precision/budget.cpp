@@ -1,0 +1,150 @@
+#include "precision/budget.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "precision/batches.hpp"
+
+namespace cupola::precision {
+namespace {
+
+constexpr int64_t kJudgedSamples = 32, kRankedSamples = 4;
+// The spread of fewer values says little.
+constexpr int64_t kShortestRow = 8;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Of one output, over several batches.
+class Difference {
+ public:
+  void add(const Tensor& actual, const Tensor& expected) {
+    if (actual.shape != expected.shape) {
+      count_ += static_cast<double>(std::max<int64_t>(expected.count(), 1));
+      wrong_ += static_cast<double>(std::max<int64_t>(expected.count(), 1));
+    } else if (is_float(expected.dtype)) {
+      const std::vector<float> ours = as_floats(actual), theirs = as_floats(expected);
+      const auto length = static_cast<size_t>(expected.shape.empty() ? 1 : expected.shape.back());
+      for (size_t first = 0; first < ours.size(); first += length) {
+        add_row(std::span(ours).subspan(first, length), std::span(theirs).subspan(first, length));
+      }
+    } else {
+      count_ += static_cast<double>(expected.count());
+      for (int64_t i = 0; i < expected.count(); ++i) wrong_ += actual.at(i) != expected.at(i) ? 1 : 0;
+    }
+  }
+
+  // Logits often share a large offset, which would hide any error in what tells them apart. So rows are also
+  // compared without their means, unless they hardly vary.
+  double error() const {
+    const auto ratio = [](double part, double whole) { return part == 0 ? 0 : part / whole; };
+    const double centred = centred_size_ > 1e-6 * size_ ? ratio(centred_error_, centred_size_) : 0;
+    return std::max(ratio(wrong_, count_), std::sqrt(std::max(ratio(error_, size_), centred)));
+  }
+
+ private:
+  void add_row(std::span<const float> actual, std::span<const float> expected) {
+    double count = 0, sum = 0, squares = 0, errors = 0, error_squares = 0;
+    for (size_t i = 0; i < actual.size(); ++i) {
+      // What the model itself does not keep finite, or uses as a mask, has no size to compare with.
+      if (!(std::abs(expected[i]) < 1e30F)) continue;
+      if (!std::isfinite(actual[i])) error_ = kInfinity;
+      const double value = expected[i], error = std::isfinite(actual[i]) ? actual[i] - value : 0;
+      count += 1;
+      sum += value;
+      squares += value * value;
+      errors += error;
+      error_squares += error * error;
+    }
+    size_ += squares;
+    error_ += error_squares;
+    if (count < kShortestRow) return;
+    centred_size_ += squares - sum * sum / count;
+    centred_error_ += std::max(error_squares - errors * errors / count, 0.0);
+  }
+
+  double size_ = 0, error_ = 0, centred_size_ = 0, centred_error_ = 0;  // sums of squares
+  double count_ = 0, wrong_ = 0;                                        // of integers
+};
+
+Batch switches_for(const std::vector<bool>& narrow) {
+  Batch switches;
+  for (const bool on : narrow) switches.emplace_back(Tensor::allocate(DType::Bool, {1})).set(0, int64_t{on});
+  return switches;
+}
+
+}  // namespace
+
+Judge::Judge(const Graph& original, std::span<const Batch> batches, const Bench& bench)
+    : batches_(some_of(batches, kJudgedSamples)) {
+  const Trial trial(original, bench);
+  for (const Batch& batch : batches_) expected_.push_back(trial.run(batch));
+}
+
+double Judge::error_of(const Trial& trial, const Batch& switches) const {
+  return error_on(batches_.size(), trial, switches);
+}
+
+double Judge::rough_error_of(const Trial& trial, const Batch& switches) const {
+  return error_on(some_of(batches_, kRankedSamples).size(), trial, switches);
+}
+
+double Judge::error_on(size_t count, const Trial& trial, const Batch& switches) const {
+  std::vector<Difference> differences(expected_[0].size());
+  for (size_t i = 0; i < count; ++i) {
+    const size_t batch = i * batches_.size() / count;
+    Batch inputs = switches;
+    inputs.insert(inputs.end(), batches_[batch].begin(), batches_[batch].end());
+    const Batch results = trial.run(inputs);
+    for (size_t output = 0; output < results.size(); ++output) {
+      differences[output].add(results[output], expected_[batch][output]);
+    }
+  }
+  double worst = 0;
+  for (const Difference& difference : differences) worst = std::max(worst, difference.error());
+  return worst;
+}
+
+Outcome fit_budget(const Graph& graph, std::span<const Layer> layers, const Marking& marking, double budget,
+                   const Judge& judge, const Bench& bench) {
+  const size_t count = layers.size();
+  Outcome outcome{std::vector(count, true)};
+  const auto measure = [&] {
+    bench.report("measuring the error", 0, 1);
+    outcome.error = judge.error_of(Trial(mark_layers(graph, layers, marking, outcome.narrow), bench));
+    return outcome.error <= budget;
+  };
+  if (measure()) return outcome;
+
+  std::vector<size_t> order(count);  // the most sensitive first
+  std::iota(order.begin(), order.end(), 0);
+  const auto raising = [&](size_t raised) {
+    std::vector<bool> narrow(count, true);
+    for (const size_t layer : std::span(order).first(raised)) narrow[layer] = false;
+    return narrow;
+  };
+  size_t too_few = 0, enough = count;
+  {
+    // One engine serves for every choice of layers, since building one takes far longer than running it.
+    const Trial switched(with_switches(graph, layers, marking), bench);
+    for (size_t layer = 0; layer < count; ++layer) {
+      bench.report("measuring each layer", layer, count);
+      std::vector<bool> alone(count);
+      alone[layer] = true;
+      outcome.sensitivities.push_back(judge.rough_error_of(switched, switches_for(alone)));
+    }
+    std::ranges::stable_sort(order, std::greater(), [&](size_t layer) { return outcome.sensitivities[layer]; });
+    while (enough - too_few > 1) {
+      bench.report("choosing layers to raise", count - (enough - too_few), count);
+      const size_t middle = (too_few + enough) / 2;
+      (judge.error_of(switched, switches_for(raising(middle))) <= budget ? enough : too_few) = middle;
+    }
+  }
+  // The engine itself rounds a little differently, and has the last word.
+  for (size_t step = 1;; enough = std::min(enough + step, count), step *= 2) {
+    outcome.narrow = raising(enough);
+    if (measure() || enough == count) return outcome;
+  }
+}
+
+}  // namespace cupola::precision

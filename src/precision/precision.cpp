@@ -1,0 +1,252 @@
+#include "precision/precision.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "ir/error.hpp"
+#include "passes/rewriter.hpp"
+#include "platform/log.hpp"
+#include "precision/batches.hpp"
+#include "precision/calibrate.hpp"
+#include "precision/own_scales.hpp"
+#include "precision/recipe.hpp"
+
+namespace cupola::precision {
+namespace {
+
+constexpr double kDefaultBudget = 0.1;
+
+std::optional<double> number_of(const Settings& settings, std::string_view name) {
+  const std::string text = settings.json(name);
+  double number = 0;
+  const bool is_null = std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc();
+  return is_null ? std::nullopt : std::optional(number);
+}
+
+bool multiplies_in(const Graph& graph, bool (*is_type)(DType)) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) {
+    return (node.prim == Prim::MatMul || node.prim == Prim::Conv || node.prim == Prim::Attention) &&
+           is_type(node.dtype);
+  });
+}
+
+std::optional<DType> autocast_type(const Graph& graph, const Settings& settings, const std::vector<DType>& enabled) {
+  if (!multiplies_in(graph, [](DType dtype) { return dtype == DType::F32; })) return std::nullopt;
+  const bool is_asked = settings.flag("enable_autocast");
+  const std::optional<DType> named = dtype_named(settings.text("autocast_low_precision_type"));
+  if (is_asked && named) return named;
+  // A model that has 16-bit products has chosen its float32 ones.
+  if (!is_asked && multiplies_in(graph, is_half)) return std::nullopt;
+  for (const DType low : {DType::F16, DType::BF16}) {
+    if (std::ranges::count(enabled, low) > 0) return low;
+  }
+  return is_asked ? std::optional(DType::F16) : std::nullopt;
+}
+
+Goal goal_of(const Graph& graph, const Settings& settings) {
+  std::vector<DType> enabled;
+  for (const std::string& name : settings.list("enabled_precisions")) enabled.push_back(*dtype_named(name));
+  Goal goal{autocast_type(graph, settings, enabled)};
+  const auto choose = [&](WeightFormat format) {
+    if (goal.format != WeightFormat::Float) {
+      fail(ErrorKind::InvalidArgument, "choose one of int8, float8_e4m3fn and weight_precision: they do not combine");
+    }
+    goal.format = format;
+  };
+  if (std::ranges::any_of(enabled, [](DType dtype) { return is_quantised(dtype) && is_integer(dtype); })) {
+    choose(WeightFormat::Int8);
+  }
+  if (std::ranges::count(enabled, DType::F8E4M3) > 0) choose(WeightFormat::Fp8);
+  if (const std::optional<WeightFormat> weights = weight_format_named(settings.text("weight_precision"))) {
+    choose(*weights);
+    goal.weights_only = true;
+  }
+  return goal;
+}
+
+void require_support(const Goal& goal, Device device) {
+  const Target target = backend_for(device).target();
+  const bool is_fp8 = goal.format == WeightFormat::Fp8;
+  if (goal.format == WeightFormat::Float || goal.weights_only ||
+      (is_fp8 ? target.multiplies_fp8 : target.multiplies_int8))
+    return;
+  fail(ErrorKind::Unavailable, "{} cannot multiply in {}; {}", device_name(device), name_of(goal.format),
+       is_fp8 ? "that needs a GPU of compute capability 8.9 or later" : "use float16");
+}
+
+class Lowering {
+ public:
+  Lowering(const Graph& original, const Goal& goal, const Bench& bench)
+      : original_(original),
+        settings_(bench.settings),
+        bench_(bench),
+        cache_(path_from_utf8(settings_.text("calibration_cache_file"))),
+        stated_budget_(number_of(settings_, "accuracy_budget")),
+        report_{goal, stated_budget_.value_or(kDefaultBudget)},
+        calibration_(fit_batches(original, settings_.calibration, "calibration batch")),
+        graph_(without_dead_nodes(original)) {
+    if (calibration_.empty() && !settings_.calibration.empty()) {
+      fail(ErrorKind::InvalidArgument, "the calibration data is empty: its batches hold no samples");
+    }
+    data_ = calibration_.empty() ? fit_batches(original, settings_.examples, "example") : calibration_;
+    recipe_.goal = goal.name();
+    if (!cache_.empty()) open_cache();
+  }
+
+  void run(Blueprint& blueprint) {
+    const Goal& goal = report_.goal;
+    if (goal.format == WeightFormat::Int8 && !goal.weights_only) graph_ = recognise_own_scales(graph_);
+    if (goal.autocast) cast_to_halves();
+    if (goal.format != WeightFormat::Float) narrow_layers();
+    // Overflow is judged above, so 16 bits answer to a budget only where the user states one.
+    if (!recipe_.is_measured && stated_budget_ && !data_.empty()) {
+      recipe_.outcome.error = Judge(original_, data_, bench_).error_of(Trial(graph_, bench_));
+      recipe_.is_measured = true;
+    }
+    if (recipe_.is_measured && recipe_.outcome.error > report_.budget) {
+      fail(ErrorKind::InvalidArgument,
+           "in {} the error is {:.3g}, and no layer is left to raise; accuracy_budget is {}",
+           goal.autocast ? name_of(*goal.autocast) : goal.name(), recipe_.outcome.error, report_.budget);
+    }
+    if (!cache_.empty() && (!cached_ || !calibration_.empty()) && !data_.empty()) write_recipe(recipe_, cache_);
+
+    const bool raised = std::ranges::count(recipe_.outcome.narrow, false) > 0;
+    log(raised ? LogLevel::Warning : LogLevel::Info, summary_of(report_, recipe_));
+    blueprint.precision_report = report_json(report_, recipe_);
+    graph_.assertions = original_.assertions;
+    graph_.alternatives = original_.alternatives;
+    blueprint.graph = std::move(graph_);
+  }
+
+ private:
+  void open_cache() {
+    recipe_.model = hash_weights(original_);
+    if (!settings_.flag("use_calibration_cache") && !calibration_.empty()) return;
+    std::error_code ignored;
+    if (!std::filesystem::exists(cache_, ignored) && !calibration_.empty()) return;
+    cached_ = read_recipe(cache_);
+    if (cached_->model != recipe_.model) refuse_cache("is from another model, or from other weights");
+    if (cached_->goal != recipe_.goal) refuse_cache(fmt::format("is for {}, not {}", cached_->goal, recipe_.goal));
+  }
+
+  [[noreturn]] void refuse_cache(std::string_view fault) const {
+    fail(ErrorKind::InvalidArgument, "the calibration cache '{}' {}. Calibrate again to replace it", to_utf8(cache_),
+         fault);
+  }
+
+  void cast_to_halves() {
+    graph_ = prepare_for_autocast(graph_);
+    recipe_.measured_values = measured_values(graph_).size();
+    if (cached_) {
+      if (cached_->measured_values != recipe_.measured_values) refuse_cache("is from a model with other operators");
+      recipe_.misfits = cached_->misfits;
+    } else if (report_.goal.autocast == DType::F16) {  // bfloat16 has the range of float32
+      if (data_.empty()) {
+        log(LogLevel::Warning,
+            "with no example inputs or calibration data, overflow in float16 is judged from the model's structure "
+            "alone");
+      }
+      const double threshold = std::min(*number_of(settings_, "autocast_max_output_threshold"), 65504.0);
+      recipe_.misfits = find_misfits(graph_, threshold, data_, bench_);
+    }
+    graph_ = autocast(graph_, *report_.goal.autocast, recipe_.misfits, report_.kept);
+  }
+
+  // Those that the model does not round itself.
+  std::vector<Layer> open_layers() {
+    const Goal& goal = report_.goal;
+    std::vector<Layer> layers = find_layers(graph_, goal.format, goal.weights_only);
+    for (Layer& layer : layers) {
+      for (std::string& module : layer.modules) module = module.substr(0, module.rfind(kExcludedMark));
+      if (!layer.has_own_scales || !has_rounded_weights(graph_, layer.products[0])) continue;
+      report_.own_scales.insert(report_.own_scales.end(), layer.modules.begin(), layer.modules.end());
+    }
+    const bool has_own = std::ranges::any_of(layers, &Layer::has_own_scales);
+    if (has_own && calibration_.empty() && !cached_) return {};
+    std::erase_if(layers, [&](const Layer& layer) {
+      const auto is_excluded = [&](NodeId product) { return graph_[product].module.ends_with(kExcludedMark); };
+      return layer.has_own_scales || std::ranges::any_of(layer.products, is_excluded);
+    });
+    return layers;
+  }
+
+  std::vector<Scales> scales_for(const std::vector<Layer>& layers) const {
+    const Goal& goal = report_.goal;
+    if (cached_ && cached_->modules != recipe_.modules) refuse_cache("is from a model with other layers");
+    if (goal.weights_only) return {};
+    if (cached_) {
+      for (size_t i = 0; i < layers.size(); ++i) {
+        const Expr channels = layers[i].channels ? graph_[layers[i].site].shape[*layers[i].channels] : 0;
+        const bool fits = i < cached_->scales.size() &&
+                          (cached_->scales[i].factors.empty() || channels == std::ssize(cached_->scales[i].factors));
+        if (!fits) refuse_cache("has scales that do not fit the model");
+      }
+      return cached_->scales;
+    }
+    if (calibration_.empty()) {
+      fail(ErrorKind::InvalidArgument,
+           "{} needs the range of each activation, and there is neither calibration data nor a calibration cache{}. "
+           "Pass a calibrator, or set weight_precision to narrow only the weights",
+           name_of(goal.format), goal.format == WeightFormat::Int8 ? ", nor has the model scales of its own" : "");
+    }
+    const RangeRule rule{settings_.text("calibration_algorithm"), *number_of(settings_, "calibration_percentile")};
+    return calibrate(graph_, layers, goal.format, rule, calibration_, bench_);
+  }
+
+  void narrow_layers() {
+    const std::vector<Layer> layers = open_layers();
+    if (layers.empty()) {
+      if (!report_.own_scales.empty()) return;
+      return log(
+          LogLevel::Warning,
+          fmt::format("no layer of the model can be in {}: that takes constant weights, in multiples of {} channels",
+                      name_of(report_.goal.format), report_.goal.format == WeightFormat::Int4 ? kWeightGroup : 16));
+    }
+    for (const Layer& layer : layers) recipe_.modules.push_back(layer.modules);
+    recipe_.scales = scales_for(layers);
+    const Marking marking{report_.goal.format, recipe_.scales};
+    recipe_.is_measured = true;
+    if (cached_ && calibration_.empty()) {
+      if (cached_->outcome.error > report_.budget) {
+        refuse_cache(fmt::format("has an error of {:.3g}, above the accuracy_budget of {}", cached_->outcome.error,
+                                 report_.budget));
+      }
+      recipe_.outcome = cached_->outcome;
+    } else if (!data_.empty()) {
+      recipe_.outcome = fit_budget(graph_, layers, marking, report_.budget, Judge(original_, data_, bench_), bench_);
+    } else {
+      fail(ErrorKind::InvalidArgument,
+           "{} need example inputs, calibration data or a calibration cache, to measure what they cost",
+           Goal{{}, report_.goal.format, true}.name());
+    }
+    graph_ = mark_layers(graph_, layers, marking, recipe_.outcome.narrow);
+  }
+
+  const Graph& original_;
+  const Settings& settings_;
+  const Bench& bench_;
+  std::filesystem::path cache_;
+  std::optional<double> stated_budget_;
+  Report report_;
+  std::vector<Batch> calibration_, data_;  // the second is the first, or else the examples
+  Graph graph_;
+  std::optional<Recipe> cached_;
+  Recipe recipe_;
+};
+
+}  // namespace
+
+void lower_precision(Blueprint& blueprint, const Settings& settings, const Progress& progress) {
+  const Goal goal = goal_of(blueprint.graph, settings);
+  if (goal.autocast || goal.format != WeightFormat::Float) {
+    const Bench bench{settings, progress, choose_device(settings.text("backend"), settings.text("device"))};
+    require_support(goal, bench.device);
+    const Graph original = blueprint.graph;
+    Lowering(original, goal, bench).run(blueprint);
+  }
+  for (Node& node : blueprint.graph.nodes) {
+    if (node.module.ends_with(kExcludedMark)) node.module.resize(node.module.size() - kExcludedMark.size());
+  }
+}
+
+}  // namespace cupola::precision

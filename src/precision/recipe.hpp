@@ -1,0 +1,51 @@
+// All that was learned from data about one model. The calibration cache holds it, and the report tells it.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "precision/autocast.hpp"
+#include "precision/budget.hpp"
+
+namespace cupola::precision {
+
+// What the settings ask for.
+struct Goal {
+  std::optional<DType> autocast;
+  WeightFormat format = WeightFormat::Float;
+  bool weights_only = false;
+
+  std::string name() const;  // such as "float16 and int8"
+};
+
+struct Recipe {
+  std::string model;  // a hash of its weights
+  std::string goal;
+  size_t measured_values = 0;
+  Misfits misfits;
+  std::vector<std::vector<std::string>> modules;  // for each layer
+  std::vector<Scales> scales;
+  Outcome outcome;
+  bool is_measured = false;  // otherwise the outcome's error is unknown
+};
+
+std::string hash_weights(const Graph& graph);
+
+// Throws where the file is damaged, or is no cache of Cupola's.
+Recipe read_recipe(const std::filesystem::path& path);
+void write_recipe(const Recipe& recipe, const std::filesystem::path& path);
+
+struct Report {
+  Goal goal;
+  double budget = 0;
+  std::vector<KeptWide> kept;
+  std::vector<std::string> own_scales;  // the modules that keep the model's own
+};
+
+// As docs/precision.md describes it.
+std::string report_json(const Report& report, const Recipe& recipe);
+std::string summary_of(const Report& report, const Recipe& recipe);
+
+}  // namespace cupola::precision
