@@ -32,8 +32,10 @@ std::vector<bool> find_scatters_in_place(const Graph& graph, const std::vector<S
 
   const std::vector<NodeId> last_reader = find_last_readers(graph, storage);
   std::vector<int> scatters_onto(graph.nodes.size());
-  for (const Node& node : graph.nodes) {
-    if (node.prim == Prim::Scatter) ++scatters_onto[node.inputs[0]];
+  NodeId last_plugin = -1;
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    if (graph[id].prim == Prim::Scatter) ++scatters_onto[graph[id].inputs[0]];
+    if (graph[id].prim == Prim::Plugin) last_plugin = id;
   }
   for (const Update& update : graph.updates) {
     std::vector<NodeId> chain;
@@ -41,6 +43,7 @@ std::vector<bool> find_scatters_in_place(const Graph& graph, const std::vector<S
     for (; graph[id].prim == Prim::Scatter; id = graph[id].inputs[0]) {
       const NodeId base = graph[id].inputs[0];
       if (scatters_onto[base] > 1 || last_reader[base] >= id) break;
+      if (id < last_plugin) break;  // a user's kernel can fail too
       chain.push_back(id);
     }
     if (id != graph.inputs[update.input].node) continue;

@@ -271,6 +271,16 @@ def test_a_broken_plugin_is_named(options, message):
         compiled(lambda x: op(x + 1), torch.randn(3, 8))
 
 
+def test_a_kernel_that_fails_leaves_the_inputs_as_they_were():
+    op = plugin(gated, cpu=lambda x, scale, out: 1 / 0)
+    model = module_of(lambda total, index, x: op(total.index_add_(0, index, x)))
+    inputs = [torch.zeros(8), torch.tensor([2]), torch.ones(1)]
+    fast = cupola.compile(model, inputs=inputs, check=False)
+    with pytest.raises(cupola.InvalidArgumentError, match="ZeroDivisionError"):
+        fast(*inputs)
+    assert not inputs[0].any()
+
+
 def test_a_plugin_never_runs_in_a_branch_that_is_not_taken():
     op = plugin(gated)
     with pytest.raises(cupola.UnsupportedError, match="branch that is not taken"):

@@ -30,7 +30,7 @@ Value convert(const Call& call) {
   if (how == "recurses") return call("native::converted", x, how);
   if (how == "nothing") return {};
   if (how == "misnames") return call["y"];
-  if (how == "throws int") throw 3;  // NOLINT(hicpp-exception-baseclass)
+  if (how == "throws int") throw 3;  // NOLINT(bugprone-std-exception-baseclass)
   throw std::runtime_error("it broke");
 }
 
