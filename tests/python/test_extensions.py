@@ -127,6 +127,20 @@ def test_the_partitioner_keeps_an_extension_in_an_engine(extend, capfd):
     assert f"{unknown._name}." in warning and f"{known._name}." not in warning
 
 
+def test_autocast_leaves_a_plugin_its_types():
+    seen = set()
+
+    def kernel(x, scale, out):
+        seen.update((x.dtype, out.dtype))
+        out.copy_(gated(x, scale))
+
+    op, linear, x = plugin(gated, cpu=kernel), nn.Linear(8, 8), torch.randn(3, 8)
+    model = module_of(lambda x: linear(op(linear(x))))
+    fast = cupola.compile(model, inputs=[x], enable_autocast=True, autocast_low_precision_type=torch.float16)
+    torch.testing.assert_close(fast(x), model(x), atol=5e-3, rtol=5e-3)
+    assert seen == {torch.float32}
+
+
 def test_a_converter_may_write_to_a_view_and_call_a_plugin():
     def update(x: Tensor) -> None:
         x.copy_(gated(x))
