@@ -5,6 +5,12 @@ if(NOT MSVC)
   # so they are optimised in every configuration.
   target_compile_options(cupola_cpu PRIVATE -ffp-contract=off)
   set_source_files_properties(byte_routines.cpp vector_routines.cpp microkernels.cpp PROPERTIES COMPILE_OPTIONS -O2)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    set_source_files_properties(dot_avx512.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx512f;-mavx512bw;-mavx512vnni")
+    set_source_files_properties(dot_avx.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx2;-mavxvnni")
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    set_source_files_properties(dot_neon.cpp PROPERTIES COMPILE_OPTIONS "-O2;-march=armv8.2-a+dotprod")
+  endif()
 endif()
 if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # On Windows, GCC spills wide vectors with aligned moves to a stack that it has not aligned.

@@ -127,12 +127,12 @@ class CpuBackend final : public Backend {
     if (std::holds_alternative<ScanCore>(group.core)) return plain("scan", make_scan_job);
     if (std::holds_alternative<SortCore>(group.core)) return plain("sort", make_sort_job);
     if (std::holds_alternative<PluginCore>(group.core)) return {plugin_tactic(group)};
-    const auto operands = operands_of(group.core);
-    if ((is_narrow(group) || compute_type(group.slots[operands[0]->slot].dtype) == DType::F32) &&
-        operands.size() == 2) {
-      return {{"packed", [&group] { return make_product_kernel(group); }}};
-    }
-    return {{"loops", [&group] { return std::make_shared<PlainKernel>(as_loops(group), make_loop_job); }}};
+    const bool in_floats =
+        is_narrow(group) || compute_type(group.slots[operands_of(group.core)[0]->slot].dtype) == DType::F32;
+    return {{in_floats ? "packed" : "loops", [&group, in_floats]() -> std::shared_ptr<const Kernel> {
+               if (auto kernel = in_floats ? make_product_kernel(group) : nullptr) return kernel;
+               return std::make_shared<PlainKernel>(as_loops(group), make_loop_job);
+             }}};
   }
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<CpuQueue>(); }

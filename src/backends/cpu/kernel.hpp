@@ -77,7 +77,7 @@ std::unique_ptr<Job> make_copy_job(const Window& to, const Window& from);
 std::unique_ptr<Job> make_scan_job(const Group& group, Sizes sizes);
 std::unique_ptr<Job> make_sort_job(const Group& group, Sizes sizes);
 std::unique_ptr<Job> make_attention_job(const Group& group, Sizes sizes);
-// A MatMul or Conv group that computes in F32.
+// A MatMul or Conv group that computes in F32, or a narrow one. Null for four-bit weights that are not constant.
 std::shared_ptr<const CpuKernel> make_product_kernel(const Group& group);
 
 }  // namespace cupola::cpu

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backends/cpu/targets.hpp"
+#include "ir/graph.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/microkernels.cpp"
@@ -101,6 +102,44 @@ struct Depthwise {
   }
 };
 
+// Weights are widened as they are read, so they stay narrow in memory.
+template <int kBits, int kRows, int kVectors>
+struct Widening {
+  static HWY_INLINE Vector weight_of(const float* words, int position, const float* scales) {
+    const auto word = hn::BitCast(Ints(), load(words));
+    if constexpr (kBits == 8) {
+      return hn::ConvertTo(Floats(), hn::ShiftRight<24>(hn::ShiftLeftSame(word, 24 - 8 * position)));
+    } else {
+      const auto nibble = hn::And(hn::ShiftRightSame(word, 4 * position), hn::Set(Ints(), 15));
+      return hn::Mul(hn::Sub(hn::ConvertTo(Floats(), nibble), splat(8)), load(scales));
+    }
+  }
+
+  static void run(const ProductTile& tile) {
+    constexpr int64_t kPerWord = 32 / kBits, kWidth = kVectors * kLanes;
+    Totals<kRows, kVectors> totals;
+    for (int64_t k = 0; k < tile.depth; ++k) {
+      const float *words = tile.panel + k / kPerWord * kWidth,
+                  *scales = kBits == 4 ? tile.extra + k / kWeightGroup * kWidth : words;
+      Vector weights[kVectors];
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v)
+        weights[v] = weight_of(words + v * kLanes, static_cast<int>(k % kPerWord), scales + v * kLanes);
+      HWY_UNROLL(8)
+      for (int r = 0; r < kRows; ++r) {
+        const Vector x = splat(tile.runs[r * tile.runs_stride][tile.run_offset + k]);
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) totals.at[r][v] = hn::MulAdd(x, weights[v], totals.at[r][v]);
+      }
+    }
+    totals.write(tile.result, tile.result_stride, tile.accumulate);
+  }
+};
+template <int kRows, int kVectors>
+using Int8Weights = Widening<8, kRows, kVectors>;
+template <int kRows, int kVectors>
+using Int4Weights = Widening<4, kRows, kVectors>;
+
 template <template <int, int> class Kernel, int... kShapes>
 HWY_INLINE void run_shape(const ProductTile& tile, std::integer_sequence<int, kShapes...> /*all*/) {
   static constexpr std::array kTable = {Kernel<kShapes / kPanelVectors + 1, kShapes % kPanelVectors + 1>::run...};
@@ -142,8 +181,8 @@ float softmax_step(float* scores, int64_t count, float& greatest, float& sum) {
 }  // namespace
 
 const Microkernels* microkernel_table() {
-  static const Microkernels table = {kLanes, kPanelVectors * kLanes, run_tile<Dense>, run_tile<Depthwise>,
-                                     softmax_step};
+  static const Microkernels table = {kLanes,       kPanelVectors * kLanes, run_tile<Dense>,      run_tile<Depthwise>,
+                                     softmax_step, run_tile<Int8Weights>,  run_tile<Int4Weights>};
   return &table;
 }
 

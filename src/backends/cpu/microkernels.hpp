@@ -25,6 +25,9 @@ struct ProductTile {
   // Weights that will be needed next, of which each step of the loop fetches a few bytes.
   const std::byte* upcoming = nullptr;
   int64_t upcoming_step = 0;
+  // For integers: the sums that the panel's columns start from. For four-bit weights: the panel of their scales.
+  const float* extra = nullptr;
+  bool finishes = true;  // no later tile adds to this one's result
 };
 
 struct Microkernels {
@@ -37,6 +40,10 @@ struct Microkernels {
   // One step of a softmax that sees its row in pieces. It replaces the scores by their exponentials relative to the new
   // greatest score, updates `greatest` and `sum`, and returns the factor by which earlier exponentials shrink.
   float (*softmax_step)(float* scores, int64_t count, float& greatest, float& sum);
+  // As `multiply` with one tap, where the panel has four signed bytes, or eight nibbles, in the place of each float.
+  void (*multiply_int8)(const ProductTile& tile);
+  void (*multiply_int4)(const ProductTile& tile);
+  int64_t depth_per_word = 1;  // the floats of a run for each row of the panel, in `multiply`
 
   // Packed weights are one panel after another, each [depth, width]. Only the last may be narrower.
   int64_t panel_width(int64_t column, int64_t columns) const {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/cpu/product.hpp"
+#include "backends/cpu/narrow_product.hpp"
 #include "backends/cpu/tile_program.hpp"
 #include "ir/error.hpp"
 #include "platform/parallel.hpp"
@@ -36,6 +36,13 @@ size_t packed_bytes(const Microkernels& kernels, const Window& weights) {
   return weights.shape[0] * kernels.packed_count(weights.shape[2], weights.shape[1]) * sizeof(float);
 }
 
+// Of four-bit weights.
+const std::optional<Operand>& scales_of(const Group& group) {
+  static const std::optional<Operand> none;
+  const auto* matmul = std::get_if<MatMulCore>(&group.core);
+  return matmul != nullptr ? matmul->scales : none;
+}
+
 struct Workspace {
   size_t staged, weights, bytes;
 };
@@ -51,9 +58,9 @@ struct DepthBlock {
   int64_t tap, taps, offset, depth;
 };
 
-std::vector<DepthBlock> split_depth(int64_t taps, int64_t depth) {
+std::vector<DepthBlock> split_depth(int64_t taps, int64_t depth, int64_t unit) {
   if (taps * depth == 0) return {{0, 0, 0, 0}};
-  const int64_t piece = divide_up(depth, divide_up(depth, kDepthBlock));
+  const int64_t piece = round_up(divide_up(depth, divide_up(depth, kDepthBlock)), unit);
   const int64_t together = divide_up(taps, divide_up(taps, std::max<int64_t>(kDepthBlock / depth, 1)));
   std::vector<DepthBlock> blocks;
   for (int64_t tap = 0; tap < taps; tap += together) {
@@ -66,15 +73,17 @@ std::vector<DepthBlock> split_depth(int64_t taps, int64_t depth) {
 
 class ProductJob final : public Job {
  public:
-  ProductJob(const Microkernels& kernels, const Group& group, Sizes sizes, bool prepacked)
-      : kernels_(kernels),
-        product_(describe_product(group, sizes)),
+  ProductJob(const ProductForm& form, const Group& group, Sizes sizes, bool prepacked)
+      : kernels_(form.kernels),
+        has_starts_(form.start_per_weight.has_value()),
+        scales_slot_(scales_of(group) ? scales_of(group)->slot : -1),
+        product_(describe_product(form.operands, sizes)),
         finder_(product_),
         prepacked_(prepacked),
-        workspace_(workspace_of(kernels, product_, prepacked)),
+        workspace_(workspace_of(kernels_, product_, prepacked)),
         rows_(product_.rows()),
         taps_(product_.taps()),
-        depth_blocks_(split_depth(taps_, product_.depth)),
+        depth_blocks_(split_depth(taps_, product_.depth, kernels_.depth_per_word > 1 ? kWeightGroup : 1)),
         zeros_(product_.depthwise ? product_.columns : product_.depth) {
     choose_blocks();
     epilogue_ = compile_tiles(with_sizes(group.program, sizes), group.slots, {0, 1, strip_rows_, block_columns_});
@@ -163,10 +172,21 @@ class ProductJob final : public Job {
     return slots[0];
   }
 
-  const float* panel_at(const float* weights, int64_t part, int64_t column, const DepthBlock& block) const {
-    const int64_t depth = taps_ * product_.depth;
+  // In packed weights that have one row for every `step` floats of a run.
+  const float* panel_at(const float* weights, int64_t part, int64_t column, const DepthBlock& block,
+                        int64_t step) const {
+    const int64_t depth = taps_ * product_.depth / step;
     return weights + part * kernels_.packed_count(depth, product_.columns) + column * depth +
-           (block.tap * product_.depth + block.offset) * kernels_.panel_width(column, product_.columns);
+           (block.tap * product_.depth + block.offset) / step * kernels_.panel_width(column, product_.columns);
+  }
+  const float* panel_at(const float* weights, int64_t part, int64_t column, const DepthBlock& block) const {
+    return panel_at(weights, part, column, block, kernels_.depth_per_word);
+  }
+
+  const float* extra_at(const Call& call, const float* weights, int64_t column, const DepthBlock& block) const {
+    if (has_starts_) return weights + kernels_.packed_count(taps_ * product_.depth, product_.columns) + column;
+    if (scales_slot_ < 0) return nullptr;
+    return panel_at(static_cast<const float*>(call.slots[scales_slot_]), 0, column, block, kWeightGroup);
   }
 
   void run_block(const Call& call, std::byte* scratch, const float* input, const float* weights, int64_t block,
@@ -190,6 +210,7 @@ class ProductJob final : public Job {
                                    : panel_at(weights, at.part, at.column, depth_blocks_[d + 1]);
       ProductTile tile{.runs_stride = taps_, .taps = depth.taps, .depth = depth.depth, .result_stride = stride};
       tile.accumulate = d > 0;
+      tile.finishes = last;
       tile.upcoming_step = fetch_step;
       for (int64_t strip = 0; strip < at.rows; strip += strip_rows_) {
         const int64_t rows = std::min(strip_rows_, at.rows - strip);
@@ -197,14 +218,16 @@ class ProductJob final : public Job {
         for (int64_t c = 0; c < at.columns; c += panel) {
           tile.columns = std::min(panel, at.columns - c);
           tile.panel = c == 0 ? panels : panel_at(weights, at.part, at.column + c, depth);
+          tile.extra = extra_at(call, weights, at.column + c, depth);
           tile.run_offset = product_.depthwise ? at.column + c : depth.offset;
           for (int64_t r = 0; r < rows; r += tile.rows) {
             // Two middling tiles keep the multipliers busier than a full one and a sliver.
             tile.rows = rows - r <= kTileRows ? rows - r : std::min(kTileRows, (rows - r + 1) / 2);
             tile.runs = runs + (strip + r) * taps_ + depth.tap;
             tile.result = strip_totals + r * stride + c;
-            tile.upcoming = reinterpret_cast<const std::byte*>(upcoming + c * taps_ * product_.depth) +
-                            divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
+            tile.upcoming =
+                reinterpret_cast<const std::byte*>(upcoming + c * taps_ * product_.depth / kernels_.depth_per_word) +
+                divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
             multiply(tile);
           }
         }
@@ -215,7 +238,9 @@ class ProductJob final : public Job {
     }
   }
 
-  const Microkernels& kernels_;
+  Microkernels kernels_;
+  bool has_starts_;
+  int scales_slot_;
   Product product_;
   RunFinder finder_;
   bool prepacked_;
@@ -232,7 +257,7 @@ class ProductJob final : public Job {
 
 class ProductKernel final : public CpuKernel {
  public:
-  explicit ProductKernel(Group group) : kernels_(microkernels()), group_(std::move(group)) {
+  explicit ProductKernel(Group group) : group_(std::move(group)), form_{microkernels(), group_} {
     const auto operands = operands_of(group_.core);
     const Operand& weights = *operands[1];
     const auto loads_weights = [&](const Instruction& instruction) { return instruction.slot == weights.slot; };
@@ -241,40 +266,60 @@ class ProductKernel final : public CpuKernel {
     if (group_.slots[weights.slot].constant && !has_other_use &&
         std::ranges::all_of(weights.shape, &Expr::is_constant) &&
         std::ranges::all_of(weights.strides, &Expr::is_constant) && weights.offset.is_constant()) {
-      constant_weights_ = weights_of(group_, {});
+      form_ = narrow_form(group_).value_or(form_);
+      constant_weights_ = weights_of(form_.operands, {});
     }
   }
 
   size_t workspace_bytes(Sizes sizes) const override {
-    return workspace_of(kernels_, describe_product(group_, sizes), constant_weights_.has_value()).bytes;
+    return workspace_of(form_.kernels, describe_product(form_.operands, sizes), constant_weights_.has_value()).bytes;
   }
 
   std::optional<Packing> packing(int slot) const override {
+    const std::optional<Operand>& scales = scales_of(group_);
+    if (scales && slot == scales->slot) return panels_of(Window::of(*scales, group_, {}), std::nullopt);
     if (!constant_weights_ || slot != constant_weights_->slot) return std::nullopt;
-    const Window& weights = *constant_weights_;
-    const std::string name = fmt::format("panels of {}: {}x{}x{} by {},{},{} from {}", kernels_.panel_columns,
-                                         weights.shape[0], weights.shape[1], weights.shape[2], weights.strides[0],
-                                         weights.strides[1], weights.strides[2], weights.offset);
-    return Packing{name, packed_bytes(kernels_, weights),
-                   [&kernels = kernels_, weights](const std::byte* from, std::byte* to) {
-                     pack_weights(kernels, weights, from, reinterpret_cast<float*>(to));
-                   }};
+    return panels_of(*constant_weights_, form_.start_per_weight);
+  }
+
+  // Four-bit weights have no float form to fall back on.
+  bool is_usable() const {
+    const std::optional<Operand>& scales = scales_of(group_);
+    return !scales || (form_.kernels.depth_per_word > 1 && group_.slots[scales->slot].constant);
   }
 
   std::unique_ptr<Job> bind(Sizes sizes) const override {
-    return std::make_unique<ProductJob>(kernels_, group_, sizes, constant_weights_.has_value());
+    return std::make_unique<ProductJob>(form_, group_, sizes, constant_weights_.has_value());
   }
 
  private:
-  const Microkernels& kernels_;
+  // The sums that integer columns start from follow the panels.
+  Packing panels_of(const Window& weights, std::optional<int32_t> start_per_weight) const {
+    const Microkernels& kernels = form_.kernels;
+    std::string name = fmt::format("panels of {}: {}x{}x{} by {},{},{} from {}", kernels.panel_columns,
+                                   weights.shape[0], weights.shape[1], weights.shape[2], weights.strides[0],
+                                   weights.strides[1], weights.strides[2], weights.offset);
+    if (start_per_weight) name += fmt::format(", starting at {}", *start_per_weight);
+    const size_t panels = packed_bytes(kernels, weights);
+    const size_t starts = start_per_weight ? kernels.packed_count(1, weights.shape[1]) * sizeof(int32_t) : 0;
+    return {name, panels + starts, [=](const std::byte* from, std::byte* to) {
+              pack_weights(kernels, weights, from, reinterpret_cast<float*>(to));
+              std::fill_n(to + panels, starts, std::byte{0});
+              if (start_per_weight)
+                find_starts(weights, from, *start_per_weight, reinterpret_cast<int32_t*>(to + panels));
+            }};
+  }
+
   Group group_;
+  ProductForm form_;
   std::optional<Window> constant_weights_;
 };
 
 }  // namespace
 
 std::shared_ptr<const CpuKernel> make_product_kernel(const Group& group) {
-  return std::make_shared<ProductKernel>(group);
+  const auto kernel = std::make_shared<ProductKernel>(group);
+  return kernel->is_usable() ? kernel : nullptr;
 }
 
 }  // namespace cupola::cpu

@@ -245,7 +245,8 @@ class TileCompiler {
     Step step = access(instruction.code == Code::Store ? Kind::Store : Kind::Combine, instruction);
     const DType wanted = step.kind == Kind::Store ? dtype : compute_type(dtype);
     const int made = unwidened(instruction.args[0]);
-    const int source = dtype_of(made) == wanted ? made : convert(value(instruction.args[0]), wanted);
+    const bool direct = dtype_of(made) == wanted || widens_bytes(made, wanted);
+    const int source = convert(direct ? made : value(instruction.args[0]), wanted);
     step.args = {source, value(instruction.args[1]), -1};
     step.axes |= axes_of(source) | axes_of(step.args[1]) | outer_axes_;
     step.trigger = kEveryTile;

@@ -60,6 +60,7 @@ void add_scan_and_sort_cases(Cases& cases);
 void add_matmul_cases(Cases& cases);
 void add_conv_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
+void add_narrow_cases(Cases& cases);
 
 const std::vector<Case>& all_cases();
 

@@ -235,8 +235,17 @@ class NodeEvaluator {
     }
   }
 
+  std::vector<double> four_bit_weights() const {
+    std::vector<double> weights(2 * in_[1].count());
+    for (int64_t i = 0; i < std::ssize(weights); ++i) {
+      const int64_t byte = as_int(in_[1].at(i / 2)), nibble = i % 2 == 0 ? byte % 16 : byte / 16;
+      weights[i] = static_cast<double>(nibble - 8) * as_double(in_[2].at(i / kWeightGroup));
+    }
+    return weights;
+  }
+
   void matmul() {
-    const std::vector<double> a = doubles(in_[0]), b = doubles(in_[1]);
+    const std::vector<double> a = doubles(in_[0]), b = in_.size() == 3 ? four_bit_weights() : doubles(in_[1]);
     const int64_t rows = out_.shape[1], columns = out_.shape[2], depth = in_[0].shape[2];
     for_each_position(out_.shape, [&](const Position& at, int64_t i) {
       out_.set(i, dot_product(a.data() + (at[0] * rows + at[1]) * depth, b.data() + (at[0] * columns + at[2]) * depth,

@@ -1,0 +1,80 @@
+// The integer microkernel, for any instruction that adds four products of bytes to each 32-bit lane.
+// Its files are compiled with that instruction switched on, so they must use nothing that another file may also define.
+#pragma once
+
+#include <hwy/base.h>
+
+#include <cstring>
+#include <utility>
+
+#include "backends/cpu/dot_kernels.hpp"
+
+namespace cupola::cpu {
+
+// `Isa` has Vector, kLanes, kPanelVectors and kTakesUnsigned, and the functions that are used below. The tile's runs
+// and panel hold four bytes in the place of each float.
+template <class Isa, bool kFlips>
+class DotTiles {
+ public:
+  static void multiply(const ProductTile& tile) {
+    run_shape(tile, std::make_integer_sequence<int, kTileRows * Isa::kPanelVectors>());
+  }
+
+ private:
+  using Vector = typename Isa::Vector;
+
+  template <int... kShapes>
+  static void run_shape(const ProductTile& tile, std::integer_sequence<int, kShapes...> /*all*/) {
+    using Run = void (*)(const ProductTile&);
+    static constexpr Run kTable[] = {run<kShapes / Isa::kPanelVectors + 1, kShapes % Isa::kPanelVectors + 1>...};
+    kTable[(tile.rows - 1) * Isa::kPanelVectors + (tile.columns - 1) / Isa::kLanes](tile);
+  }
+
+  template <int kRows, int kVectors>
+  static void run(const ProductTile& tile) {
+    Vector totals[kRows][kVectors];
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      // Between the blocks of a long sum, the result holds integers.
+      const float* start = tile.accumulate ? tile.result + r * tile.result_stride : tile.extra;
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) totals[r][v] = Isa::load(start + v * Isa::kLanes);
+    }
+    const float* panel = tile.panel;
+    const std::byte* upcoming = tile.upcoming;
+    const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
+    for (int64_t tap = 0; tap < tile.taps; ++tap) {
+      const float* runs[kRows];
+      HWY_UNROLL(8)
+      for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
+      for (int64_t k = 0; k < depth; ++k, panel += kVectors * Isa::kLanes, upcoming += upcoming_step) {
+        Isa::prefetch(upcoming);
+        Vector weights[kVectors];
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) weights[v] = Isa::load(panel + v * Isa::kLanes);
+        HWY_UNROLL(8)
+        for (int r = 0; r < kRows; ++r) {
+          int32_t word = 0;
+          std::memcpy(&word, runs[r] + k, sizeof word);
+          const Vector x = kFlips ? Isa::flip_signs(Isa::repeat(word)) : Isa::repeat(word);
+          HWY_UNROLL(8)
+          for (int v = 0; v < kVectors; ++v) totals[r][v] = Isa::dot(totals[r][v], x, weights[v]);
+        }
+      }
+    }
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) {
+        Isa::store(tile.finishes ? Isa::to_floats(totals[r][v]) : totals[r][v],
+                   tile.result + r * tile.result_stride + v * Isa::kLanes);
+      }
+    }
+  }
+};
+
+template <class Isa>
+constexpr DotKernels kDotKernels = {Isa::kLanes, Isa::kPanelVectors* Isa::kLanes, Isa::kTakesUnsigned,
+                                    DotTiles<Isa, false>::multiply, DotTiles<Isa, true>::multiply};
+
+}  // namespace cupola::cpu
