@@ -40,7 +40,9 @@ def loosened(
     expected = dataclasses.replace(expected, random=expected.random | integers)
     budget = reports[0]["budget"]
     if is_quantised(reports):
-        return dataclasses.replace(expected, floor=_TIMES_BUDGET * budget * math.sqrt(len(reports)))
+        return dataclasses.replace(
+            expected, floor=_TIMES_BUDGET * budget * math.sqrt(len(reports)), bounds_elements=False
+        )
     types = [getattr(torch, report["precision"].split()[0], None) for report in reports]
     low = next((dtype for dtype in types if dtype in (torch.float16, torch.bfloat16)), None)
     if low is None:

@@ -48,6 +48,8 @@ class Baseline:
     random: frozenset[int] = frozenset()
     # Runs the model several times with its floats disturbed. An integer that changes is decided by rounding.
     disturbed: Callable[[], list[Any]] | None = None
+    # A quantised result is judged as a whole, since one value that is cut off at its range can be far out.
+    bounds_elements: bool = True
 
 
 def floor_for(weights: Sequence[torch.Tensor], device: torch.device) -> float:
@@ -126,7 +128,8 @@ def judge(results: Sequence[tuple[Any, Baseline]]) -> Report:
         actual, eager, better = (
             torch.cat([t.detach().flatten() for t in column]) for column in zip(*pool, strict=True)
         )
-        reports.append(_judge_floats(name, actual, eager, better, max(floor, _FLOORS.get(eager.dtype, 0.0))))
+        own_floor = max(floor, _FLOORS.get(eager.dtype, 0.0))
+        reports.append(_judge_floats(name, actual, eager, better, own_floor, results[0][1].bounds_elements))
     return max(reports, key=lambda r: (not r.ok, r.error / r.bound if r.bound else 0.0), default=Report())
 
 
@@ -187,7 +190,9 @@ def _describe_wrong(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.T
     )
 
 
-def _judge_floats(name: str, actual: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor, floor: float) -> Report:
+def _judge_floats(
+    name: str, actual: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor, floor: float, bounds_elements: bool
+) -> Report:
     # A value that the output's type cannot hold (the lowest float, as a mask) says nothing about eager's error.
     representable = precise.to(eager.dtype).double().isfinite()
     actual, eager = actual.double(), eager.double()
@@ -211,7 +216,7 @@ def _judge_floats(name: str, actual: torch.Tensor, eager: torch.Tensor, precise:
     bound = max(_TIMES_EAGER * eager_error, floor)
     if error > bound:
         problem = f"has a relative error of {error:.3g}; eager's is {eager_error:.3g}, and the bound is {bound:.3g}"
-    else:
+    elif bounds_elements:
         rms = peak * (norm / exact.numel() ** 0.5)
         limit = (_TIMES_AVERAGE * bound * (rms + exact.abs())).clamp(min=_TIMES_EAGER * float(theirs.max()))
         problem = _describe_wrong(ours > limit, actual, precise)
