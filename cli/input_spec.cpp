@@ -5,9 +5,13 @@
 #include <charconv>
 
 #include "commands.hpp"
+#include "platform/formats.hpp"
 
 namespace cupola::cli {
 namespace {
+
+// Line ends too, which a spec keeps when it comes from a script or a file of another system.
+constexpr std::string_view kSpaces = " \t\r\n";
 
 class SpecParser {
  public:
@@ -15,8 +19,10 @@ class SpecParser {
 
   InputSpec parse() {
     InputSpec spec;
+    skip_spaces();
     if (const size_t equals = rest_.find('='); equals != std::string_view::npos) {
-      spec.name = rest_.substr(0, equals);
+      const std::string_view name = rest_.substr(0, equals);
+      spec.name = name.substr(0, name.find_last_not_of(kSpaces) + 1);
       rest_.remove_prefix(equals + 1);
     }
     if (accept('[')) {
@@ -44,7 +50,7 @@ class SpecParser {
     fail("bad input spec '{}': {}. A spec looks like (1,3,224,224)@f16%nhwc or [(1,8);(4,8);(16,8)]", text_, fault);
   }
 
-  void skip_spaces() { rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t"), rest_.size())); }
+  void skip_spaces() { rest_.remove_prefix(std::min(rest_.find_first_not_of(kSpaces), rest_.size())); }
 
   bool accept(char symbol) {
     skip_spaces();
@@ -63,6 +69,7 @@ class SpecParser {
     while (!accept(')')) {
       int64_t size = 0;
       const auto parsed = std::from_chars(rest_.data(), rest_.data() + rest_.size(), size);
+      if (parsed.ec == std::errc::result_out_of_range) refuse("a size is too large");
       if (parsed.ec != std::errc() || size < 0) refuse("a size must be a whole number that is not negative");
       rest_.remove_prefix(parsed.ptr - rest_.data());
       sizes.push_back(size);
@@ -70,13 +77,15 @@ class SpecParser {
       expect(')');
       break;
     }
+    if (sizes.size() > kMostTensorAxes) refuse(fmt::format("a shape has at most {} axes", kMostTensorAxes));
     return sizes;
   }
 
   std::string word() {
     skip_spaces();
     std::string letters;
-    for (; !rest_.empty() && rest_.front() != '%' && rest_.front() != ' '; rest_.remove_prefix(1)) {
+    for (; !rest_.empty() && rest_.front() != '%' && kSpaces.find(rest_.front()) == kSpaces.npos;
+         rest_.remove_prefix(1)) {
       letters += static_cast<char>(std::tolower(static_cast<unsigned char>(rest_.front())));
     }
     return letters;

@@ -7,6 +7,8 @@
 
 #include "commands.hpp"
 #include "platform/files.hpp"
+#include "platform/formats.hpp"
+#include "platform/json.hpp"
 
 namespace cupola::cli {
 namespace {
@@ -64,12 +66,10 @@ std::string with_length(const std::string& header, size_t length_bytes) {
 }
 
 void fill(HostTensor& tensor, std::string_view data) {
-  double bytes = tensor.dtype.bits / 8.0;  // a product of integers could wrap round to the right value
-  for (const int64_t size : tensor.shape) {
-    if (size < 0) fail("it has a negative size");
-    bytes *= static_cast<double>(size);
-  }
-  if (bytes != static_cast<double>(data.size())) {
+  if (!is_sane_shape(tensor.shape)) fail("it has a negative size, over 64 axes or over 2^50 elements");
+  uint64_t bytes = tensor.dtype.bits / 8;
+  for (const int64_t size : tensor.shape) bytes *= size;
+  if (bytes != data.size()) {
     fail("it is truncated or damaged: the shape needs {} bytes, and there are {}", bytes, data.size());
   }
   tensor.bytes = data;
@@ -84,7 +84,7 @@ Json parse_python_literal(std::string_view text) {
     const size_t special = std::string_view("'()TF").find(letter);
     json += special == std::string_view::npos ? letter : "\"[]tf"[special];
   }
-  return Json::parse(json);
+  return parse_json(json);
 }
 
 HostTensor read_npy(std::string_view rest) {
@@ -108,14 +108,18 @@ HostTensor read_npy(std::string_view rest) {
 }
 
 std::vector<HostTensor> read_safetensors(std::string_view rest) {
-  const Json header = Json::parse(take_header(rest, sizeof(uint64_t)));
+  const Json header = parse_json(take_header(rest, sizeof(uint64_t)));
   std::vector<HostTensor> tensors;
+  size_t unclaimed = rest.size();
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") continue;
     HostTensor tensor{name, dtype_called(entry.at("dtype").get<std::string>(), &TypeNames::safetensors),
                       entry.at("shape")};
     const uint64_t begin = entry.at("data_offsets").at(0), end = entry.at("data_offsets").at(1);
     if (begin > end || end > rest.size()) fail("it is truncated or damaged: '{}' runs past its end", name);
+    // Tensors that overlap could be copied again and again.
+    if (end - begin > unclaimed) fail("it is damaged: its tensors overlap");
+    unclaimed -= end - begin;
     fill(tensor, rest.substr(begin, end - begin));
     tensors.push_back(std::move(tensor));
   }
@@ -125,15 +129,19 @@ std::vector<HostTensor> read_safetensors(std::string_view rest) {
 }  // namespace
 
 std::vector<HostTensor> read_tensors(const std::filesystem::path& path) {
-  const MappedFile file = map_file(path);
+  return parse_tensors(map_file(path).text(), to_utf8(path));
+}
+
+std::vector<HostTensor> parse_tensors(std::string_view file, std::string_view name) {
   try {
-    if (file.text().starts_with(kNpyMagic)) return {read_npy(file.text())};
-    if (file.size > sizeof(uint64_t) && file.text()[sizeof(uint64_t)] == '{') return read_safetensors(file.text());
-    fail("it is neither a .npy nor a safetensors file");
+    if (file.starts_with(kNpyMagic)) return {read_npy(file)};
+    if (file.size() > sizeof(uint64_t) && file[sizeof(uint64_t)] == '{') return read_safetensors(file);
+    const std::string_view kind = kind_of_file(file);
+    fail("it is neither a .npy nor a safetensors file{}{}", kind.empty() ? "" : "; it is ", kind);
   } catch (const Json::exception& error) {
-    fail("cannot read '{}': its header is damaged: {}", to_utf8(path), error.what());
+    fail("cannot read '{}': its header is damaged: {}", name, error.what());
   } catch (const std::runtime_error& error) {
-    fail("cannot read '{}': {}", to_utf8(path), error.what());
+    fail("cannot read '{}': {}", name, error.what());
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace cupola::cli {
@@ -19,6 +20,7 @@ struct HostTensor {
 
 // The kind of file is told from its content.
 std::vector<HostTensor> read_tensors(const std::filesystem::path& path);
+std::vector<HostTensor> parse_tensors(std::string_view file, std::string_view name);
 
 // NumPy has no bfloat16 and no 8-bit float.
 bool numpy_has(cupola_dtype dtype);

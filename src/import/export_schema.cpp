@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ir/error.hpp"
+#include "platform/formats.hpp"
 
 namespace cupola::aten {
 namespace {
@@ -200,6 +201,9 @@ std::optional<int64_t> hint_of(const json& size) {
 std::optional<TensorType> read_tensor_type(const json& meta) {
   const auto dtype = dtype_of_code(meta.at("dtype").get<int>());
   if (!dtype || meta.at("layout") != kStridedLayout) return std::nullopt;
+  if (meta.at("sizes").size() > kMostTensorAxes) {
+    fail(ErrorKind::Unsupported, "a tensor has more than {} axes", kMostTensorAxes);
+  }
   TensorType type{*dtype, {}, dense_order(meta), meta.at("device").at("type") == "cuda"};
   for (const json& size : meta.at("sizes")) {
     if (size.contains("as_expr")) type.traced[type.shape.size()] = {size["as_expr"].at("expr_str"), hint_of(size)};

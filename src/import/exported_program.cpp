@@ -8,6 +8,7 @@
 #include "import/size_math.hpp"
 #include "import/size_parser.hpp"
 #include "ir/error.hpp"
+#include "platform/json.hpp"
 
 namespace cupola::aten {
 namespace {
@@ -99,6 +100,7 @@ class ProgramReader {
   Expr read_size(const json& entry, const std::string& place) {
     const std::optional<int64_t> hint = hint_of(entry);
     if (hint < 0 && hint) fail(ErrorKind::BadFile, "{} is negative", place);
+    if (hint > kUnbounded) fail(ErrorKind::BadFile, "{} is too large", place);
     if (entry.contains("as_int")) return *hint;
     const size_t known = program_.symbols.size();
     const Expr size = parse_size(entry.at("as_expr").at("expr_str").get<std::string>(),
@@ -154,23 +156,30 @@ class ProgramReader {
   }
 
   // A dict lists its keys, and a named tuple its fields. Other containers number their children.
-  std::string key_of_child(const json& tree, size_t child) const {
-    const json& context = tree.at("context");
-    if (!context.is_string()) return std::to_string(child);
-    json keys = json::parse(context.get<std::string>(), nullptr, false);
-    const json tuples = module_.value("treespec_namedtuple_fields", json::object());
-    if (tuples.contains(context.get<std::string>())) keys = tuples[context.get<std::string>()].at("field_names");
-    if (keys.is_array() && !keys.empty() && keys[0].is_array()) keys = json(keys[0]);  // a dataclass
-    if (!keys.is_array() || keys.size() != tree.at("children_spec").size()) return std::to_string(child);
-    return keys[child].is_string() ? keys[child].get<std::string>() : keys[child].dump();
+  Path keys_of_children(const json& tree) const {
+    json keys;
+    if (const json& context = tree.at("context"); context.is_string()) {
+      const auto& text = context.get_ref<const std::string&>();
+      if (json::accept(text)) keys = parse_json(text);
+      const auto tuples = module_.find("treespec_namedtuple_fields");
+      if (tuples != module_.end() && tuples->contains(text)) keys = tuples->at(text).at("field_names");
+      if (keys.is_array() && !keys.empty() && keys[0].is_array()) keys = json(keys[0]);  // a dataclass
+    }
+    Path names(tree.at("children_spec").size());
+    const bool named = keys.is_array() && keys.size() == names.size();
+    for (size_t i = 0; i < names.size(); ++i) {
+      names[i] = !named ? std::to_string(i) : keys[i].is_string() ? keys[i].get<std::string>() : keys[i].dump();
+    }
+    return names;
   }
 
   void collect_leaves(const json& tree, Path& path, std::vector<Path>& leaves) const {
     if (path.size() > kDeepestTree) fail(ErrorKind::BadFile, "the model's signature is nested too deeply");
     if (tree.at("type").is_null()) leaves.push_back(path);
-    for (size_t child = 0; child < tree.at("children_spec").size(); ++child) {
-      path.push_back(key_of_child(tree, child));
-      collect_leaves(tree["children_spec"][child], path, leaves);
+    const Path keys = keys_of_children(tree);
+    for (size_t child = 0; child < keys.size(); ++child) {
+      path.push_back(keys[child]);
+      collect_leaves(tree.at("children_spec").at(child), path, leaves);
       path.pop_back();
     }
   }
@@ -178,7 +187,7 @@ class ProgramReader {
   std::vector<Path> leaves_of(const std::string& spec, size_t expected) const {
     std::vector<Path> leaves;
     Path path;
-    collect_leaves(json::parse(spec).at(1), path, leaves);
+    collect_leaves(parse_json(spec).at(1), path, leaves);
     if (leaves.size() != expected) fail(ErrorKind::BadFile, "the model's signature does not match its graph");
     return leaves;
   }
@@ -241,7 +250,7 @@ class ProgramReader {
 
 Program read_exported_program(std::string_view text, const std::map<std::string, Tensor>& tensors) {
   try {
-    return ProgramReader(json::parse(text), tensors).read();
+    return ProgramReader(parse_json(text), tensors).read();
   } catch (const json::exception& error) {
     fail(ErrorKind::BadFile, "the exported program is malformed: {}", error.what());
   }

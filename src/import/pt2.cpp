@@ -8,6 +8,8 @@
 #include "import/exported_program.hpp"
 #include "import/zip_archive.hpp"
 #include "ir/error.hpp"
+#include "platform/formats.hpp"
+#include "platform/json.hpp"
 
 namespace cupola::aten {
 namespace {
@@ -15,10 +17,6 @@ namespace {
 using nlohmann::json;
 
 constexpr uintptr_t kTensorAlignment = 64;
-
-std::string_view text_of(const MappedFile& member) {
-  return {reinterpret_cast<const char*>(member.data.get()), member.size};
-}
 
 struct StridedTensor {
   DType dtype;
@@ -41,13 +39,14 @@ StridedTensor read_geometry(const json& meta, const std::string& name, size_t by
   bool valid = tensor.offset >= 0;
   for (size_t axis = 0; axis < meta.at("sizes").size(); ++axis) {
     const int64_t size = tensor.shape.emplace_back(hint_of(meta["sizes"].at(axis)).value_or(-1));
-    const int64_t stride = tensor.strides.emplace_back(hint_of(meta.at("strides").at(axis)).value_or(-1));
-    valid = valid && size >= 0 && stride >= 0;
+    const int64_t stride = hint_of(meta.at("strides").at(axis)).value_or(-1);
+    tensor.strides.push_back(size > 1 ? stride : 0);
+    valid = valid && stride >= 0;
     last += (static_cast<double>(size) - 1) * static_cast<double>(stride);
     count *= static_cast<double>(size);
   }
   const size_t stored = bytes / size_of(tensor.dtype);
-  if (!valid || count > 0x1p50 || (count > 0 && last >= static_cast<double>(stored))) {
+  if (!valid || !is_sane_shape(tensor.shape) || (count > 0 && last >= static_cast<double>(stored))) {
     fail(ErrorKind::BadFile, "tensor '{}' does not fit the {} bytes stored for it", name, bytes);
   }
   return tensor;
@@ -69,18 +68,15 @@ Tensor copy_to_dense(const StridedTensor& source, const std::byte* storage) {
   return dense;
 }
 
-Tensor read_tensor(const json& meta, const StridedTensor& source, const MappedFile& storage) {
-  const auto order = read_tensor_type(meta)->order;
-  const bool aligned = reinterpret_cast<uintptr_t>(storage.data.get()) % kTensorAlignment == 0;
-  if (aligned && order && std::is_sorted(order->begin(), order->end()))
-    return {source.dtype, source.shape, storage.data};
-  return copy_to_dense(source, storage.data.get());
-}
-
 class Pt2Reader {
  public:
-  explicit Pt2Reader(const std::map<std::string, MappedFile>& members) {
-    for (const auto& [path, member] : members) members_.emplace(path.substr(path.find('/') + 1), member);
+  explicit Pt2Reader(const Members& members) {
+    uint64_t bytes = 0;
+    for (const auto& [path, member] : members) {
+      members_.emplace(path.substr(path.find('/') + 1), member);
+      bytes += member.size;
+    }
+    room_for_copies_ = expansion_limit(bytes);
   }
 
   Program read() {
@@ -88,16 +84,16 @@ class Pt2Reader {
       fail(ErrorKind::BadFile, "it is {}, not a program saved by torch.export.save",
            members_.contains("constants.pkl") ? "a TorchScript module" : "a checkpoint written by torch.save");
     }
-    if (!members_.contains("archive_format") || text_of(member("archive_format")) != "pt2") {
+    if (!members_.contains("archive_format") || member("archive_format").text() != "pt2") {
       fail(ErrorKind::BadFile, "it is not a program saved by torch.export.save in PyTorch 2.11 or newer");
     }
-    if (members_.contains("byteorder") && text_of(member("byteorder")) != "little") {
+    if (members_.contains("byteorder") && member("byteorder").text() != "little") {
       fail(ErrorKind::Unsupported, "it was written on a big-endian machine");
     }
     const std::string model = model_name();
     read_tensors("data/weights/", model + "_weights_config.json");
     read_tensors("data/constants/", model + "_constants_config.json");
-    Program program = read_exported_program(text_of(member("models/" + model + ".json")), tensors_);
+    Program program = read_exported_program(member("models/" + model + ".json").text(), tensors_);
     for (Weight& weight : program.weights) weight.source = sources_[weight.name];
     return program;
   }
@@ -111,18 +107,33 @@ class Pt2Reader {
 
   std::string model_name() const {
     if (members_.contains("models/model.json")) return "model";
+    constexpr std::string_view kFolder = "models/", kEnding = ".json";
     std::vector<std::string> names;
     for (const auto& [path, member] : members_) {
-      if (path.starts_with("models/") && path.ends_with(".json")) {
-        names.push_back(to_utf8(path_from_utf8(path).stem()));
+      if (path.starts_with(kFolder) && path.ends_with(kEnding)) {
+        names.push_back(path.substr(kFolder.size(), path.size() - kFolder.size() - kEnding.size()));
       }
     }
     if (names.size() != 1) fail(ErrorKind::BadFile, "it holds {} exported programs, not one", names.size());
     return names[0];
   }
 
+  Tensor read_tensor(const json& meta, const StridedTensor& source, const MappedFile& storage, std::string_view name) {
+    const auto order = read_tensor_type(meta)->order;
+    const bool aligned = reinterpret_cast<uintptr_t>(storage.data.get()) % kTensorAlignment == 0;
+    Tensor in_place{source.dtype, source.shape, storage.data};
+    if (aligned && order && std::is_sorted(order->begin(), order->end())) return in_place;
+    if (in_place.bytes() > room_for_copies_) {
+      fail(ErrorKind::Unsupported,
+           "tensor '{}' is a view that expands to {} bytes, past the limit: call .contiguous() on it before exporting",
+           name, in_place.bytes());
+    }
+    room_for_copies_ -= in_place.bytes();
+    return copy_to_dense(source, storage.data.get());
+  }
+
   void read_tensors(const std::string& folder, const std::string& index_name) {
-    const json index = json::parse(text_of(member(folder + index_name)));
+    const json index = parse_json(member(folder + index_name).text());
     std::map<std::string, Tensor> views;  // so that tied weights share one copy
     for (const auto& [name, entry] : index.at("config").items()) {
       if (entry.at("use_pickle").get<bool>()) {
@@ -134,13 +145,14 @@ class Pt2Reader {
       if (!read_tensor_type(meta)) continue;
       const auto [view, is_new] = views.try_emplace(path + meta.dump());
       const StridedTensor source = read_geometry(meta, name, member(path).size);
-      if (is_new) view->second = read_tensor(meta, source, member(path));
+      if (is_new) view->second = read_tensor(meta, source, member(path), name);
       sources_[name] = source.bytes_in(member(path));
       tensors_[name] = view->second;
     }
   }
 
-  std::map<std::string, MappedFile> members_;
+  Members members_;
+  uint64_t room_for_copies_ = 0;
   std::map<std::string, Tensor> tensors_;
   std::map<std::string, ByteRange> sources_;
 };
@@ -148,13 +160,17 @@ class Pt2Reader {
 }  // namespace
 
 Program read_pt2(const std::filesystem::path& path) {
-  const auto members = read_zip(path);
+  const std::string name = to_utf8(path);
+  return read_pt2(read_zip(map_file(path), name), name);
+}
+
+Program read_pt2(const Members& members, std::string_view name) {
   try {
     return Pt2Reader(members).read();
   } catch (const json::exception& error) {
-    fail(ErrorKind::BadFile, "cannot read '{}': an index of its tensors is malformed: {}", to_utf8(path), error.what());
+    fail(ErrorKind::BadFile, "cannot read '{}': an index of its tensors is malformed: {}", name, error.what());
   } catch (const Error& error) {
-    fail(error.kind(), "cannot read '{}': {}", to_utf8(path), error.what());
+    fail(error.kind(), "cannot read '{}': {}", name, error.what());
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <map>
 
 #include "import/size_math.hpp"
@@ -32,6 +33,29 @@ std::string_view operator_for(std::string_view function) {
   if (function.starts_with("sym_")) function.remove_prefix(4);
   const auto found = renamed.find(function);
   return found == renamed.end() ? function : found->second;
+}
+
+// Operands are shared and multiplied out, so a short text could stand for an expression too large to hold or to walk.
+constexpr int64_t kMostParts = 1 << 14, kMostTerms = 1 << 12;
+
+bool fits(const Expr& expr, int depth, int64_t& parts_left) {
+  for (const Expr::Term& term : expr.terms()) {
+    if (term.coefficient == INT64_MIN) return false;  // it has no negation
+    for (const AtomPtr& factor : term.factors) {
+      if (--parts_left < 0 || depth > kDeepestNesting) return false;
+      if (!fits(factor->a, depth + 1, parts_left) || !fits(factor->b, depth + 1, parts_left)) return false;
+    }
+  }
+  return true;
+}
+
+// The most terms that an operator's result can have.
+double terms_after(std::string_view name, const std::vector<Ratio>& operands) {
+  const auto terms = [](const Expr& expr) { return static_cast<double>(expr.terms().size() + 1); };
+  double product = 1;
+  for (const Ratio& operand : operands) product *= terms(operand.numerator) * terms(operand.denominator);
+  const bool is_power = name == "pow" && operands.size() == 2 && !operands[0].numerator.is_constant();
+  return is_power ? std::pow(product, static_cast<double>(operands[1].numerator.offset())) : product;
 }
 
 class Parser {
@@ -98,11 +122,13 @@ class Parser {
   }
 
   Ratio checked(const std::optional<Ratio>& result) const {
-    if (!result) refuse();
+    int64_t parts_left = kMostParts;
+    if (!result || !fits(result->numerator, 0, parts_left) || !fits(result->denominator, 0, parts_left)) refuse();
     return *result;
   }
 
   Ratio apply(std::string_view name, const std::vector<Ratio>& operands) const {
+    if (terms_after(name, operands) > kMostTerms) refuse();
     return checked(apply_size_operator(name, operands));
   }
 
@@ -163,7 +189,10 @@ class Parser {
       return {symbol};
     }
     std::vector<Ratio> operands = {conditional()};
-    while (accept(",")) operands.push_back(conditional());
+    while (accept(",")) {
+      if (operands.size() == 2 && operator_for(name) != "ite") operands = {apply(operator_for(name), operands)};
+      operands.push_back(conditional());
+    }
     expect(")");
     return apply(operator_for(name), operands);
   }

@@ -7,6 +7,7 @@
 
 #include "ir/error.hpp"
 #include "ir/tensor.hpp"
+#include "platform/formats.hpp"
 
 namespace cupola::aten {
 namespace {
@@ -54,12 +55,11 @@ std::optional<MappedFile> inflate_member(unzFile zip, uint64_t size) {
 }
 
 std::optional<MappedFile> read_member(unzFile zip, const unz_file_info64& info, const MappedFile& file) {
-  constexpr uint64_t kBestDeflateRatio = 1032;
   if (unzOpenCurrentFile(zip) != UNZ_OK) return std::nullopt;
   const uint64_t start = unzGetCurrentFileZStreamPos64(zip), size = info.uncompressed_size;
   std::optional<MappedFile> member;
   if (info.compression_method != 0) {
-    if (size / kBestDeflateRatio <= file.size) member = inflate_member(zip, size);
+    member = inflate_member(zip, size);
   } else if (start <= file.size && size <= file.size - start) {
     member = MappedFile{{file.data, file.data.get() + start}, size};
   }
@@ -69,32 +69,65 @@ std::optional<MappedFile> read_member(unzFile zip, const unz_file_info64& info, 
   return crc32_z(0, reinterpret_cast<const Bytef*>(member->data.get()), size) == info.crc ? member : std::nullopt;
 }
 
+// Calls `visit` with the path and the directory entry of each member, which is then the current one.
+template <class Visit>
+void for_each_member(unzFile zip, std::string_view name, const Visit& visit) {
+  std::string path(UINT16_MAX, '\0');
+  for (int status = unzGoToFirstFile(zip); status != UNZ_END_OF_LIST_OF_FILE; status = unzGoToNextFile(zip)) {
+    unz_file_info64 info{};
+    if (status != UNZ_OK ||
+        unzGetCurrentFileInfo64(zip, &info, path.data(), UINT16_MAX, nullptr, 0, nullptr, 0) != UNZ_OK) {
+      fail(ErrorKind::BadFile, "'{}' is damaged: its ZIP directory is unreadable", name);
+    }
+    visit(path.substr(0, info.size_filename), info);
+  }
+}
+
+// From the directory alone, so that no member is read first.
+void check_limits(unzFile zip, uint64_t file_bytes, std::string_view name) {
+  constexpr uint64_t kMostMembers = 1'000'000, kEncrypted = 1;
+  uint64_t count = 0, stored_left = file_bytes, inflated_left = expansion_limit(file_bytes);
+  for_each_member(zip, name, [&](const std::string& path, const unz_file_info64& info) {
+    if (++count > kMostMembers) fail(ErrorKind::BadFile, "'{}' has more than {} members", name, kMostMembers);
+    if ((info.flag & kEncrypted) != 0) fail(ErrorKind::BadFile, "'{}' is encrypted", name);
+    const bool deflated = info.compression_method == Z_DEFLATED;
+    if (!deflated && info.compression_method != 0) {
+      fail(ErrorKind::BadFile, "'{}' uses ZIP compression method {} for '{}'; only deflate is read", name,
+           info.compression_method, path);
+    }
+    // Members that overlap could be read again and again.
+    const uint64_t stored = deflated ? info.compressed_size : info.uncompressed_size;
+    if (stored > stored_left) fail(ErrorKind::BadFile, "'{}' is damaged: its members do not fit in it", name);
+    stored_left -= stored;
+    if (!deflated) return;
+    if (info.uncompressed_size > inflated_left) {
+      fail(ErrorKind::BadFile, "'{}' would inflate to more than the limit of {} bytes: store it without compression",
+           name, expansion_limit(file_bytes));
+    }
+    inflated_left -= info.uncompressed_size;
+  });
+}
+
 }  // namespace
 
-std::map<std::string, MappedFile> read_zip(const std::filesystem::path& path) {
-  const MappedFile file = map_file(path);
+Members read_zip(const MappedFile& file, std::string_view name) {
   Cursor cursor{file};
   zlib_filefunc64_def callbacks = callbacks_for(cursor);
   const std::unique_ptr<void, decltype(&unzClose)> zip(unzOpen2_64("", &callbacks), unzClose);
+  if (!zip && file.text().starts_with("PK")) {
+    fail(ErrorKind::BadFile, "'{}' is truncated or damaged: its ZIP directory is missing", name);
+  }
   if (!zip) {
-    const bool starts_well = file.size >= 2 && std::memcmp(file.data.get(), "PK", 2) == 0;
-    fail(ErrorKind::BadFile, "'{}' is {}", to_utf8(path),
-         starts_well ? "truncated or damaged: its ZIP directory is missing" : "not a .pt2 file: it is no ZIP archive");
+    const std::string_view kind = kind_of_file(file.text());
+    fail(ErrorKind::BadFile, "'{}' is not a .pt2 file: it is {}", name, kind.empty() ? "no ZIP archive" : kind);
   }
-  std::map<std::string, MappedFile> members;
-  std::string name(UINT16_MAX, '\0');
-  for (int status = unzGoToFirstFile(zip.get()); status != UNZ_END_OF_LIST_OF_FILE;
-       status = unzGoToNextFile(zip.get())) {
-    unz_file_info64 info{};
-    if (status != UNZ_OK ||
-        unzGetCurrentFileInfo64(zip.get(), &info, name.data(), UINT16_MAX, nullptr, 0, nullptr, 0) != UNZ_OK) {
-      fail(ErrorKind::BadFile, "'{}' is damaged: its ZIP directory is unreadable", to_utf8(path));
-    }
-    const std::string member_name = name.substr(0, info.size_filename);
+  check_limits(zip.get(), file.size, name);
+  Members members;
+  for_each_member(zip.get(), name, [&](const std::string& path, const unz_file_info64& info) {
     const auto member = read_member(zip.get(), info, file);
-    if (!member) fail(ErrorKind::BadFile, "'{}' is damaged in '{}'", to_utf8(path), member_name);
-    members.emplace(member_name, *member);
-  }
+    if (!member) fail(ErrorKind::BadFile, "'{}' is damaged in '{}'", name, path);
+    members.emplace(path, *member);
+  });
   return members;
 }
 

@@ -10,6 +10,8 @@
 
 #include "ir/error.hpp"
 #include "platform/cache.hpp"
+#include "platform/formats.hpp"
+#include "platform/json.hpp"
 #include "runtime/graph_json.hpp"
 #include "runtime/weights.hpp"
 
@@ -21,7 +23,6 @@ using Json = nlohmann::json;
 constexpr std::string_view kMagic = "\211CUPOLA\n";
 constexpr uint64_t kVersion = 1;
 constexpr size_t kAlignment = 64;
-constexpr uint64_t kLargestManifest = uint64_t{1} << 30;
 
 struct Header {
   std::array<char, 8> magic;
@@ -101,7 +102,10 @@ std::string make_manifest(const Blueprint& blueprint, BlobList& blobs) {
 std::string_view read_manifest(std::string_view file) {
   if (file.empty()) refuse("it is empty");
   if (file.starts_with("PK")) refuse("it is a ZIP archive, such as a .pt2 file, which must be compiled first");
-  if (!file.starts_with(kMagic) && !kMagic.starts_with(file)) refuse("it is not a Cupola engine");
+  if (!file.starts_with(kMagic) && !kMagic.starts_with(file)) {
+    const std::string_view kind = kind_of_file(file);
+    refuse(kind.empty() ? "it is not a Cupola engine" : fmt::format("it is {}", kind));
+  }
   if (file.size() < sizeof(Header)) refuse("it is truncated");
   Header header{};
   std::memcpy(&header, file.data(), sizeof(Header));
@@ -109,7 +113,8 @@ std::string_view read_manifest(std::string_view file) {
     refuse(fmt::format("it has format version {}, and this Cupola reads version {}; it is newer or damaged",
                        header.version, kVersion));
   }
-  const std::string_view manifest = file.substr(sizeof(Header), std::min(header.manifest_bytes, kLargestManifest));
+  const std::string_view manifest =
+      file.substr(sizeof(Header), std::min<uint64_t>(header.manifest_bytes, kLargestJson));
   const bool sealed = header.text().ends_with(checksum_of(header, manifest));
   if (file.size() < header.file_bytes && (sealed || manifest.size() < header.manifest_bytes)) {
     refuse(fmt::format("it is truncated, with {} of its {} bytes", file.size(), header.file_bytes));
@@ -169,7 +174,7 @@ Blueprint read_method(const Json& manifest, const std::vector<MappedFile>& blobs
 
 Blueprint read_blueprint(const MappedFile& file) {
   const std::string_view text = read_manifest(file.text());
-  const Json manifest = Json::parse(text);
+  const Json manifest = parse_json(text);
   const std::vector<MappedFile> blobs = read_blobs(file, sizeof(Header) + text.size(), manifest.at("blobs"));
   Blueprint blueprint = read_method(manifest, blobs);
   if (const auto others = manifest.find("other_methods"); others != manifest.end()) {

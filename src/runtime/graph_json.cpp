@@ -8,6 +8,7 @@
 
 #include "ir/error.hpp"
 #include "ir/polynomial.hpp"
+#include "platform/formats.hpp"
 #include "runtime/plugin_json.hpp"
 
 namespace cupola {
@@ -16,7 +17,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::array<std::string_view, 7> kAtomKinds = {"symbol", "axis", "value", "floor_div", "mod", "min", "max"};
-constexpr size_t kMostAxes = 64;
 // Atoms are shared, so a short table could stand for an expression too deep or too long to walk.
 constexpr int kDeepestAtom = 256;
 constexpr size_t kLargestAtom = size_t{1} << 22;
@@ -276,12 +276,12 @@ class Reader {
       tensor.shape.push_back(size.offset());
       bytes *= static_cast<double>(size.offset());
     }
-    require(bytes == static_cast<double>(blob.size), "a tensor does not fill its blob");
+    require(is_sane_shape(tensor.shape) && bytes == static_cast<double>(blob.size), "a tensor does not fill its blob");
     return tensor;
   }
 
   std::vector<Expr> exprs(const Json& json) const {
-    require(json.size() <= kMostAxes, "a tensor has too many axes");
+    require(json.size() <= kMostTensorAxes, "a tensor has too many axes");
     std::vector<Expr> list;
     for (const Json& each : json) list.push_back(expr(each));
     return list;

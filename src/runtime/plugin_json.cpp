@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "ir/plugin.hpp"
+#include "platform/formats.hpp"
 
 namespace cupola {
 namespace {
@@ -20,7 +21,6 @@ using ReadSize = std::function<Expr(const Json&)>;
 constexpr std::array<std::string_view, 9> kKinds = {"absent", "none", "tensor", "bool", "int",
                                                     "float",  "text", "dtype",  "list"};
 constexpr int kDeepestList = 16;
-constexpr size_t kMostAxes = 64;
 
 void require(bool holds, std::string_view fault) {
   if (!holds) fail(ErrorKind::BadFile, "{}", fault);
@@ -102,7 +102,7 @@ Json plugin_to_json(const PluginAttr& attr, const WriteSize& write_size) {
 PluginAttr plugin_from_json(const Json& json, const ReadSize& read_size) {
   PluginCall call{find_plugin(json), read_arguments(json.at("arguments"), read_size, 0), {}};
   for (const Json& result : json.at("results")) {
-    require(result.at("shape").size() <= kMostAxes, "a tensor has too many axes");
+    require(result.at("shape").size() <= kMostTensorAxes, "a tensor has too many axes");
     call.results.push_back({read_dtype(result.at("dtype")), {}});
     for (const Json& size : result.at("shape")) call.results.back().shape.push_back(read_size(size));
   }

@@ -65,7 +65,7 @@ def difference(folder):
     return export(folder / "difference.pt2", function, torch.zeros(2, 3), torch.zeros(3))
 
 
-@pytest.mark.parametrize("spec", ["(2,3,12,12)", " ( 2, 3, 12, 12 ) @FP32 %NHWC"])
+@pytest.mark.parametrize("spec", ["(2,3,12,12)", " input = ( 2, 3, 12, 12 ) @FP32\t%NHWC\r\n"])
 def test_a_compiled_file_matches_eager_on_both_backends(spec, device, folder):
     model, x = convnet("cpu"), torch.randn(2, 3, 12, 12)
     program = export(folder / "convnet.pt2", model, x)
