@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <cupola/cupola.hpp>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@ namespace cupola::cli {
 
 struct Arguments {
   std::string file, output;
+  std::string trace;
+  std::optional<std::string> page;  // empty for the default name
   std::vector<std::string> specs, inputs;
   Settings settings;
   bool json = false;
@@ -22,8 +25,12 @@ struct Arguments {
 void compile(Arguments& arguments);
 void run(Arguments& arguments);
 void bench(Arguments& arguments);
+void profile(Arguments& arguments);
 void inspect(Arguments& arguments);
 void doctor(Arguments& arguments);
+
+// Writes a report to a file in one of cupola_render's formats, unless that file is the one that it describes.
+void write_rendered(const std::string& report, const char* format, const std::string& path, const Arguments& arguments);
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {

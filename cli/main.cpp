@@ -42,8 +42,18 @@ class CommandLine {
     accept_specs(timing);
     timing.footer("Inputs that are not given are random, at the tuned sizes or at shapes such as \"(4,128)\".");
 
+    CLI::App& profiling = add_engine_command("profile", "Time each fused group of an engine", profile);
+    profiling.add_option("--trace", arguments_.trace, "Write a trace for Perfetto to this file");
+    accept_specs(profiling);
+    profiling.footer(timing.get_footer());
+
     CLI::App& inspecting = add_command("inspect", "Describe an engine or a .pt2 file", inspect);
     inspecting.add_option("file", arguments_.file, "An engine or a .pt2 file")->required();
+    CLI::Option* page = inspecting.add_option("--html")->type_name("[PAGE]")->expected(0, 1);
+    page->description("Draw it in one page, which by default has the file's name with .html");
+    inspecting.callback([this, page] {
+      if (page->count() > 0) arguments_.page = page->results().back();
+    });
     accept_specs(inspecting);
     add_partition_flags(inspecting);
 
@@ -188,7 +198,7 @@ int main(int argc, char** argv) {
     if (std::fflush(stdout) != 0) fail("cannot write to standard output");
     return status;
   } catch (const std::exception& error) {
-    std::fputs(("cupola: " + printable(error.what()) + "\n").c_str(), stderr);
+    std::fputs(("cupola: " + cupola::printable(error.what()) + "\n").c_str(), stderr);
     return kFailure;
   }
 }

@@ -1,6 +1,8 @@
 // The commands that report on a file or on the machine: compile, inspect and doctor.
 #include <chrono>
+#include <cupola/report.hpp>
 #include <nlohmann/json.hpp>
+#include <ostream>
 
 #include "commands.hpp"
 #include "input_spec.hpp"
@@ -73,12 +75,26 @@ void print_engine(const Json& report) {
                            {"each concurrent call", bytes_text(memory.at("arena_bytes"))}});
 }
 
+void require_different(const std::string& input, const std::string& output) {
+  std::error_code ignored;
+  if (std::filesystem::equivalent(path_from_utf8(input), path_from_utf8(output), ignored)) {
+    fail("'{}' is both the input and the output", output);
+  }
+}
+
+void draw(const std::string& text, const Arguments& arguments) {
+  const std::filesystem::path name = path_from_utf8(arguments.file).filename();
+  const std::string page = arguments.page->empty() ? to_utf8(name.stem()) + ".html" : *arguments.page;
+  Json report = Json::parse(text);
+  report["title"] = to_utf8(name);
+  write_rendered(report.dump(-1, ' ', false, Json::error_handler_t::replace), "html", page, arguments);
+  arguments.json ? print_json(report) : fmt::print("wrote {}\n", printable(page));
+}
+
 void check_output_path(const Arguments& arguments) {
   const std::filesystem::path output = path_from_utf8(arguments.output);
   std::error_code ignored;
-  if (std::filesystem::equivalent(path_from_utf8(arguments.file), output, ignored)) {
-    fail("'{}' is both the input and the output", arguments.output);
-  }
+  require_different(arguments.file, arguments.output);
   if (output.has_parent_path() && !std::filesystem::is_directory(output.parent_path(), ignored)) {
     fail("cannot write '{}': its folder does not exist", arguments.output);
   }
@@ -90,6 +106,12 @@ void check_output_path(const Arguments& arguments) {
 }
 
 }  // namespace
+
+void write_rendered(const std::string& report, const char* format, const std::string& path,
+                    const Arguments& arguments) {
+  require_different(arguments.file, path);
+  write_atomically(path_from_utf8(path), [&](std::ostream& out) { out << render(report, format); });
+}
 
 void compile(Arguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
@@ -114,12 +136,14 @@ void compile(Arguments& arguments) {
 void inspect(Arguments& arguments) {
   if (map_file(path_from_utf8(arguments.file)).text().starts_with("PK")) {
     const CompileOptions options{std::move(arguments.settings), parse_input_specs(arguments.specs)};
+    if (arguments.page) return draw(inspect_engines(Program::load(arguments.file), options), arguments);
     const Json report = Json::parse(Program::load(arguments.file).inspect(options));
     return arguments.json ? print_json(report) : print_program(report);
   }
   if (!arguments.specs.empty()) fail("input specs apply to a .pt2 file, not to an engine");
-  const Json report = Json::parse(Engine::load(arguments.file, arguments.settings).inspect());
-  arguments.json ? print_json(report) : print_engine(report);
+  const std::string report = Engine::load(arguments.file, arguments.settings).inspect();
+  if (arguments.page) return draw(report, arguments);
+  arguments.json ? print_json(Json::parse(report)) : print_engine(Json::parse(report));
 }
 
 void doctor(Arguments& arguments) {

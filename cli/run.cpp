@@ -1,6 +1,7 @@
-// The commands that call an engine: run and bench.
+// The commands that call an engine: run, bench and profile.
 #include <algorithm>
 #include <chrono>
+#include <cupola/report.hpp>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <optional>
@@ -59,7 +60,10 @@ class Inputs {
     slots_[index].emplace(tensor, order.size() == spec.opt_shape.size() ? order : std::vector<int32_t>());
   }
 
-  void invent_the_rest() {
+  // Takes the files and the shapes, and makes up the other inputs at their tuned sizes.
+  void complete(const Arguments& arguments) {
+    read(arguments.inputs);
+    for (const InputSpec& spec : parse_input_specs(arguments.specs)) invent(spec);
     for (size_t i = 0; i < slots_.size(); ++i) {
       if (!slots_[i]) invent({.opt_shape = {ports_[i].opt_shape, ports_[i].opt_shape + ports_[i].ndim}});
     }
@@ -179,9 +183,7 @@ void run(Arguments& arguments) {
 void bench(Arguments& arguments) {
   const Engine engine = Engine::load(arguments.file, arguments.settings);
   Inputs given(engine);
-  given.read(arguments.inputs);
-  for (const InputSpec& spec : parse_input_specs(arguments.specs)) given.invent(spec);
-  given.invent_the_rest();
+  given.complete(arguments);
   const std::vector<cupola_tensor> inputs = given.views();
   const std::vector<Tensor> results = engine.run_allocating(inputs);
   const std::vector<cupola_tensor> outputs = views(results);
@@ -214,6 +216,15 @@ void bench(Arguments& arguments) {
   const std::vector<cupola_port> ports = engine.inputs();
   for (size_t i = 0; i < inputs.size(); ++i) report["inputs"].push_back(describe(ports[i].name, inputs[i]));
   print_json(report);
+}
+
+void profile(Arguments& arguments) {
+  const Engine engine = Engine::load(arguments.file, arguments.settings);
+  Inputs given(engine);
+  given.complete(arguments);
+  const std::string report = cupola::profile(engine, given.views());
+  arguments.json ? print_json(Json::parse(report)) : fmt::print("{}", render(report, "text"));
+  if (!arguments.trace.empty()) write_rendered(report, "trace", arguments.trace, arguments);
 }
 
 }  // namespace cupola::cli

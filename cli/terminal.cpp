@@ -11,37 +11,7 @@
 
 namespace cupola::cli {
 
-std::string printable(std::string_view text) {
-  std::string result;
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    const bool control = (code < ' ' && letter != '\n') || code == 0x7f;
-    result += control ? fmt::format("\\x{:02x}", code) : std::string(1, letter);
-  }
-  return result;
-}
-
-std::string bytes_text(uint64_t bytes) {
-  constexpr double kStep = 1024;
-  auto amount = static_cast<double>(bytes);
-  if (amount < kStep) return fmt::format("{} B", bytes);
-  std::string_view prefixes = "KMGTPE";
-  for (amount /= kStep; amount >= kStep; amount /= kStep) prefixes.remove_prefix(1);
-  return fmt::format("{:.1f} {}iB", amount, prefixes.front());
-}
-
-void print_table(const std::vector<std::vector<std::string>>& rows) {
-  std::vector<size_t> widths;
-  for (const auto& row : rows) {
-    widths.resize(std::max(widths.size(), row.size()));
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], printable(row[i]).size());
-  }
-  for (const auto& row : rows) {
-    std::string line;
-    for (size_t i = 0; i < row.size(); ++i) line += fmt::format("  {:<{}}", printable(row[i]), widths[i]);
-    fmt::print("{}\n", line.substr(0, line.find_last_not_of(' ') + 1));
-  }
-}
+void print_table(const std::vector<std::vector<std::string>>& rows) { fmt::print("{}", table_text(rows)); }
 
 void print_json(const nlohmann::json& report) {
   fmt::print("{}\n", report.dump(2, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));

@@ -1,17 +1,15 @@
 // Text for a person at a terminal.
 #pragma once
 
-#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "platform/text.hpp"
+
 namespace cupola::cli {
 
-// A model's names may hold control characters, which a terminal would obey.
-std::string printable(std::string_view text);
-std::string bytes_text(uint64_t bytes);  // "44.6 MiB"
 void print_table(const std::vector<std::vector<std::string>>& rows);
 void print_json(const nlohmann::json& report);
 

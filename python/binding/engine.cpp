@@ -1,5 +1,6 @@
 #include "engine.hpp"
 
+#include <cupola/report.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -144,6 +145,19 @@ void Engine::check_shapes(std::vector<std::vector<int64_t>> shapes) const {
 void Engine::synchronize() const {
   void* const stream = torch_.current_stream(device_);
   check_unlocked([&] { return cupola_engine_synchronize(handle(), stream); });
+}
+
+std::string Engine::profile(const nb::tuple& inputs) const {
+  std::vector<nb::object> tensors;
+  std::vector<cupola_tensor> views;
+  for (const nb::handle given : inputs) {
+    const char* name = views.size() < inputs_.size() ? inputs_[views.size()].name : "extra";
+    views.push_back(torch_.view(tensors.emplace_back(torch_.plain_tensor(given, name)), name));
+  }
+  void* const stream = torch_.current_stream(device_);
+  return collect([&](auto write, void* user) {
+    return cupola_engine_profile(handle(), views.data(), views.size(), stream, write, user);
+  });
 }
 
 nb::list Engine::describe(const std::vector<Port>& ports) {

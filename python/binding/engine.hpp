@@ -18,6 +18,8 @@ class Engine {
   // Raises what run() would for tensors of these shapes.
   void check_shapes(std::vector<std::vector<int64_t>> shapes) const;
   void synchronize() const;
+  // As cupola_engine_profile.
+  std::string profile(const nb::tuple& inputs) const;
 
   const cupola_engine* handle() const { return engine_.get(); }
   nb::object device() const { return device_object_; }

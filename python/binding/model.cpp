@@ -1,5 +1,6 @@
 // An engine's weights, sequences and methods.
 #include <cupola/model.h>
+#include <cupola/snapshot.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -51,6 +52,21 @@ std::vector<cupola_named_tensor> named_views(const nb::dict& tensors) {
 void bind_model(nb::class_<Engine>& engine) {
   engine.def_prop_ro("weights", weight_types)
       .def_prop_ro("methods", method_names)
+      .def_prop_ro("method_name",
+                   [](const Engine& self) {
+                     return cupola_engine_method_name(self.handle(), cupola_engine_method_index(self.handle()));
+                   })
+      .def("get_state",
+           [](const Engine& self) {
+             const std::string bytes =
+                 collect([&](auto write, void* user) { return cupola_engine_get_state(self.handle(), write, user); });
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def("set_state",
+           [](const Engine& self, const nb::bytes& bytes) {
+             const std::string_view data(bytes.c_str(), bytes.size());
+             check_unlocked([&] { return cupola_engine_set_state(self.handle(), data.data(), data.size()); });
+           })
       .def("refit",
            [](const Engine& self, const nb::dict& tensors) {
              const std::vector<cupola_named_tensor> named = named_views(tensors);

@@ -3,6 +3,7 @@
 #include <cupola/partition.h>
 #include <cupola/precision.h>
 #include <cupola/process.h>
+#include <cupola/report.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -172,6 +173,7 @@ void bind_engine(nb::module_& module) {
   bind_model(engines);
   engines.def("run", &Engine::run)
       .def("check_shapes", &Engine::check_shapes)
+      .def("profile", &Engine::profile)
       .def("synchronize", &Engine::synchronize)
       .def_prop_ro("device", &Engine::device)
       .def_prop_ro("inputs", &Engine::inputs)
@@ -227,6 +229,10 @@ void bind(nb::module_& module) {
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);
 
   module.def("compile_methods", &Program::compile_methods);
+  module.def("render", [](const std::string& json, const char* format) {
+    return collect(
+        [&](auto write, void* user) { return cupola_render(json.data(), json.size(), format, write, user); });
+  });
   module.def("version", cupola_version);
   module.def("library_path", [] { return collect(cupola_library_path); });
   module.def("cache_directory", [] { return collect(cupola_cache_directory); });

@@ -22,6 +22,7 @@ from cupola._extensions import load_extensions, register_converter, register_plu
 from cupola._methods import compile_methods
 from cupola._module import CompiledModule, load, save
 from cupola._mutable import MutableTorchTensorRTModule
+from cupola._reports import Profile
 from cupola._specs import Device, Input, dtype, memory_format
 
 __version__ = _native.version()
@@ -37,6 +38,7 @@ __all__ = [
     "InvalidArgumentError",
     "MutableTorchTensorRTModule",
     "OutOfMemoryError",
+    "Profile",
     "UnavailableError",
     "UnsupportedError",
     "accuracy",

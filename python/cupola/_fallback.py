@@ -1,5 +1,6 @@
 """Runs a model in the steps that the core's partitioner chose: some in engines, and the rest in PyTorch."""
 
+import io
 import json
 import operator
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from cupola import _capture, _eager, _module, _native, _settings
+from cupola import _capture, _eager, _module, _native, _pickling, _settings
 from cupola._errors import UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -55,19 +56,15 @@ class Stitched:
     metadata = b""
 
     def __init__(self, job: Job, report: Report, engines: dict[int, _native.Engine]) -> None:
-        self._report, self._engines, self._check = report, engines, engines[0]
-        self.device, self.backend, self.check_shapes = self._check.device, self._check.backend, self._check.check_shapes
+        self._report, self._disables_tf32 = report, _settings.get(job.settings, "disable_tf32")
         stitcher = _Stitcher(job.program, report, engines, job.examples.device)
-        self._forward = stitcher.module.forward
-        if self.device.type == "cuda" and _settings.get(job.settings, "disable_tf32"):
-            self._forward = _eager.without_tf32()(self._forward)
+        self._attach(engines, stitcher.module)
 
         self.inputs = [port | {"written": port["name"] in report["written"]} for port in self._check.inputs]
         self.written_inputs = [index for index, port in enumerate(self.inputs) if port["written"]]
         self.has_engines = len(engines) > 1
         self.keeps_state = len(report["written"]) > len(self.written_inputs)
         self.outputs = [{"dtype": value.dtype} for value in stitcher.results if isinstance(value, torch.Tensor)]
-        self._kinds = [(port["dtype"], self.device) for port in self.inputs]
         self._last_shapes: list[torch.Size] | None = None
         self._orders = [stitcher.input_orders.get(port["name"]) for port in self.inputs]
 
@@ -75,6 +72,18 @@ class Stitched:
         self._first_weights = _own_copies([weights[spec.target] for spec in stitcher.weights], stitcher.place)
         self._changing = [s.kind != InputKind.PARAMETER or s.arg.name in report["written"] for s in stitcher.weights]
         self.reset_state()
+
+    def _attach(self, engines: dict[int, _native.Engine], module: fx.GraphModule) -> None:
+        """Sets what a pickle cannot hold as it is."""
+        self._engines, self._check, self._module = engines, engines[0], module
+        self.device, self.backend, self.check_shapes = self._check.device, self._check.backend, self._check.check_shapes
+        self._kinds = [(port["dtype"], self.device) for port in self._check.inputs]
+        self._forward = module.forward
+        if self.device.type == "cuda" and self._disables_tf32:
+            self._forward = _eager.without_tf32()(self._forward)
+
+    def pack(self) -> _pickling.Packed:
+        return _PackedStitched(self)
 
     def run(self, tensors: tuple[torch.Tensor, ...]) -> list[Any]:
         if [(getattr(t, "dtype", None), getattr(t, "device", None)) for t in tensors] != self._kinds:
@@ -105,7 +114,15 @@ class Stitched:
         self._weights = [next(copies) if changes else weight for weight, changes in pairs]
 
     def inspect(self) -> str:
-        engines = [json.loads(engine.inspect()) for index, engine in self._engines.items() if index > 0]
+        return self._report_with(lambda engine: engine.inspect())
+
+    def profile(self, tensors: tuple[torch.Tensor, ...]) -> str:
+        if tensors and [list(tensor.shape) for tensor in tensors] != [port["opt_shape"] for port in self.inputs]:
+            raise UnsupportedError("a partly compiled model is profiled at its tuned sizes only: pass no arguments")
+        return self._report_with(lambda engine: engine.profile(()))
+
+    def _report_with(self, describe: Callable[[_native.Engine], str]) -> str:
+        engines = [json.loads(describe(engine)) for index, engine in self._engines.items() if index > 0]
         heading = {"kind": "partition", "backend": self.backend, "device": str(self.device), "engines": engines}
         return json.dumps(heading | self._report)
 
@@ -117,6 +134,39 @@ class Stitched:
             "this model is only partly compiled, and an engine file cannot hold what PyTorch runs. "
             + self._report["summary"]
         )
+
+
+class _PackedStitched:
+    def __init__(self, source: Stitched) -> None:
+        self._fields = dict(vars(source))
+        for name in ("_engines", "_check", "_module", "check_shapes", "_forward", "_first_weights", "_weights"):
+            del self._fields[name]
+        self._engines = {step: _pickling.pack(engine) for step, engine in source._engines.items()}
+        self._graph = _pickling.PackedGraph(source._module)
+        # Unlike pickle, this keeps views of one storage so, and can load onto another device.
+        torch.save([source._first_weights, source._weights], weights := io.BytesIO())
+        self._weights = weights.getvalue()
+
+    def unpack(self, device: torch.device) -> _native.Engine:
+        result, left = Stitched.__new__(Stitched), self._fields["device"]
+        vars(result).update(self._fields)
+        engines = {step: packed.unpack(device) for step, packed in self._engines.items()}
+        module = self._graph.unpack(lambda step: _engine_call(engines, step), lambda d: device if d == left else d)
+        result._attach(engines, module)
+        with torch.inference_mode(False):
+            weights = torch.load(io.BytesIO(self._weights), {str(left): str(device)}, weights_only=True)
+        result._first_weights, result._weights = weights
+        return cast(_native.Engine, result)
+
+
+def _engine_call(engines: dict[int, _native.Engine], step: int) -> Callable[..., list[torch.Tensor]]:
+    run = _module.runner(engines[step])
+
+    def run_engine(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        return run(tensors)
+
+    vars(run_engine)["engine_step"] = step  # for pickling
+    return run_engine
 
 
 def _own_copies(tensors: list[torch.Tensor], place: Callable[[torch.device], torch.device]) -> list[torch.Tensor]:
@@ -185,7 +235,7 @@ class _Stitcher:
 
         for index, step in enumerate(report["steps"]):
             if step["kind"] == "engine":
-                self._call(engines[index], step)
+                self._call(_engine_call(engines, index), step)
             for name in step.get("nodes", ()):
                 self._copy(self._nodes[name])
         self._finish(program)
@@ -244,12 +294,7 @@ class _Stitcher:
     def _move(self, value: fx.Node, source: torch.device, target: torch.device) -> fx.Node:
         return value if source == target else self._graph.call_method("to", (value, target))
 
-    def _call(self, engine: _native.Engine, step: Report) -> None:
-        run = _module.runner(engine)
-
-        def run_engine(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            return run(tensors)
-
+    def _call(self, run_engine: Callable[..., list[torch.Tensor]], step: Report) -> None:
         inputs = [self._move(self._value(name), self._device_of(name), self._device) for name in step["inputs"]]
         results = self._graph.call_function(run_engine, tuple(inputs))
         for index, output in enumerate(step["outputs"]):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cupola import _caches, _native, _settings, _weights
+from cupola import _caches, _native, _pickling, _reports, _settings, _weights
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._signature import Signature
 from cupola._specs import best_device
@@ -71,10 +71,17 @@ class CompiledModule(torch.nn.Module):
         """Itself, for code that expects `load` to return an ExportedProgram."""
         return self
 
-    def inspect(self) -> dict[str, Any]:
-        """The signature, fused groups, tactics, times and memory."""
+    def inspect(self, html: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+        """The signature, fused groups, tactics, times and memory. `html` names a page to draw them in."""
         report: dict[str, Any] = json.loads(self._engine.inspect())
+        if html is not None:
+            _reports.write(report, "html", html)
         return report
+
+    def profile(self, *args: Any, **kwargs: Any) -> _reports.Profile:
+        """Times each fused group, on copies of these arguments, or on made-up ones of the tuned sizes."""
+        tensors = self._signature.flatten(args, kwargs) if args or kwargs else ()
+        return _reports.Profile(json.loads(self._engine.profile(tensors)))
 
     def synchronize(self) -> None:
         """Waits for the current stream, and raises if a finished call met an index that was out of range."""
@@ -113,27 +120,42 @@ class CompiledModule(torch.nn.Module):
         return self
 
     def _apply(self, fn: Any, recurse: bool = True) -> "CompiledModule":
-        """Behind `to`, `cuda`, `half` and the like, which would otherwise do nothing in silence."""
+        """Behind `to`, `cuda`, `half` and the like. Another device gets an engine of its own."""
         floats = [
             port["dtype"] for port in self._engine.inputs + self._engine.outputs if port["dtype"].is_floating_point
         ]
         probe = torch.empty(0, dtype=floats[0] if floats else torch.int64, device=self.device)
         changed = fn(probe)
-        if (changed.device, changed.dtype) != (probe.device, probe.dtype):
+        if changed.dtype != probe.dtype:
             raise UnsupportedError(
-                f"this module is compiled for {probe.dtype} on {probe.device}: compile the model again for another "
-                "type, or use cupola.load(path, device=...) for another device"
+                f"this module is compiled for {probe.dtype}: compile the model again for another type"
             )
+        if changed.device != probe.device:
+            self._engine = _pickling.pack(self._engine).unpack(changed.device)
+            self._run, self._methods = runner(self._engine), {}
         return self
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
+        return CompiledModule(_pickling.pack(self._engine).unpack(self.device), self._signature)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _deserialize, (self._engine.serialize(), str(self.device))
+        return _unpickle, (
+            _pickling.pack(self._engine),
+            self._signature.dumps(),
+            self.device,
+            torch.cuda.is_available(),
+        )
 
     def extra_repr(self) -> str:
         return f"backend={self._engine.backend}, device={self.device}, arguments={list(self._signature.arguments)}"
 
 
+def _unpickle(packed: _pickling.Packed, signature: bytes, device: torch.device, had_gpu: bool) -> CompiledModule:
+    return CompiledModule(packed.unpack(_pickling.arrival_device(device, had_gpu)), Signature.loads(signature))
+
+
 def _deserialize(data: bytes, device: str) -> CompiledModule:
+    """Pickles of version 0.1 name this."""
     return CompiledModule(_native.deserialize(data, _settings.make({"device": device})))
 
 

@@ -11,7 +11,7 @@ generate_export_header(cupola EXPORT_MACRO_NAME CUPOLA_API
                        EXPORT_FILE_NAME "${PROJECT_BINARY_DIR}/include/cupola/export.h")
 target_include_directories(cupola PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                          "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>")
-target_link_libraries(cupola PRIVATE cupola_precision cupola_runtime cupola_lower cupola_import)
+target_link_libraries(cupola PRIVATE cupola_precision cupola_report cupola_runtime cupola_lower cupola_import)
 target_compile_definitions(cupola PRIVATE CUPOLA_VERSION="${PROJECT_VERSION}")
 cupola_enable_warnings(cupola)
 cupola_place_binary(cupola)

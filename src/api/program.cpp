@@ -9,6 +9,7 @@
 #include "api/tensor_import.hpp"
 #include "cupola/model.h"
 #include "cupola/partition.h"
+#include "cupola/report.h"
 #include "import/exported_program.hpp"
 #include "lower/partition.hpp"
 #include "lower/table.hpp"
@@ -227,6 +228,24 @@ cupola_status cupola_program_inspect(const cupola_program* program, const cupola
     PartitionOptions asked = request.partition_options();
     asked.require_full_compilation = false;  // the report says what stands in its way
     deliver(program_report(request.program(), asked), write, user);
+  });
+}
+
+cupola_status cupola_program_inspect_engines(const cupola_program* program, const cupola_compile_options* options,
+                                             cupola_write_fn write, void* user) {
+  return guarded([&] {
+    const Request request(program, options);
+    const auto report_of = [](const Request& part, const Settings& settings) {
+      return engine_report(Engine(part.blueprint(settings), settings, part.progress()));
+    };
+    const Partition parts = partition(request.program(), request.partition_options());
+    if (parts.steps.empty()) return deliver(report_of(request, request.settings()), write, user);
+    std::vector<std::string> engines;
+    for (const PartitionStep& step : parts.steps) {
+      if (step.kind != PartitionStep::Kind::Engine) continue;
+      engines.push_back(report_of(Request(step.program, options), request.settings()));
+    }
+    deliver(partition_report(parts, engines), write, user);
   });
 }
 

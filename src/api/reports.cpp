@@ -4,18 +4,20 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "api/buffer_report.hpp"
 #include "ir/error.hpp"
 #include "lower/lower.hpp"
 #include "platform/cache.hpp"
 #include "platform/parallel.hpp"
 #include "platform/shared_library.hpp"
+#include "report/render.hpp"
 
 namespace cupola::api {
 namespace {
 
 using Json = nlohmann::json;
 
-std::string text_of(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string text_of(const Json& json) { return report::json_text(json); }
 
 Json tensor_json(const std::string& name, DType dtype, const Shape& shape, const std::vector<Symbol>& symbols) {
   Json sizes = Json::array();
@@ -126,6 +128,7 @@ std::string engine_report(const Engine& engine) {
                                 {"tactic", plan.steps()[i].tactic},
                                 {"seconds", seconds > 0 ? Json(seconds) : Json()}});
   }
+  add_buffers(report, blueprint.graph, plan);
 
   const Runner::Usage usage = engine.runner().usage();
   report["memory"] = {{"weight_bytes", plan.constant_bytes()},
@@ -137,6 +140,13 @@ std::string engine_report(const Engine& engine) {
 }
 
 std::string partition_report(const Partition& partition) { return text_of(partition_json(partition)); }
+
+std::string partition_report(const Partition& partition, const std::vector<std::string>& engine_reports) {
+  Json report = partition_json(partition);
+  report.update({{"kind", "partition"}, {"engines", Json::array()}});
+  for (const std::string& engine : engine_reports) report["engines"].push_back(Json::parse(engine));
+  return text_of(report);
+}
 
 std::string program_report(const aten::Program& program, const PartitionOptions& options) {
   const Partition parts = partition(program, options);

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "platform/system.hpp"
+#include "platform/text.hpp"
 
 namespace cupola {
 namespace {
@@ -51,7 +52,7 @@ void log(LogLevel level, std::string_view message) {
   lock.unlock();
   if (sink) return sink(level, message);
   std::string line = "cupola ";
-  line.append(kLevelNames.at(static_cast<size_t>(level))).append(": ").append(message).append("\n");
+  line.append(kLevelNames.at(static_cast<size_t>(level))).append(": ").append(printable(message)).append("\n");
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import pickle
 import random
 
 import pytest
@@ -316,9 +315,8 @@ def test_it_has_its_own_weights_and_ignores_the_callers_autocast():
 
 def test_a_partly_compiled_model_cannot_be_saved(tmp_path):
     fast = cupola.compile(sandwich("cpu"), inputs=[torch.randn(4, 16)])
-    for save in (lambda: cupola.save(fast, tmp_path / "model.cupola"), lambda: pickle.dumps(fast)):
-        with pytest.raises(cupola.UnsupportedError, match=r"(?s)only partly compiled.*foreign"):
-            save()
+    with pytest.raises(cupola.UnsupportedError, match=r"(?s)only partly compiled.*foreign"):
+        cupola.save(fast, tmp_path / "model.cupola")
     assert not list(tmp_path.iterdir())
 
 
