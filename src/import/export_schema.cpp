@@ -43,6 +43,7 @@ Argument read_tagged(const std::string& tag, const json& value, int depth) {
                                                                   {"as_sym_bools", "as_sym_bool"},
                                                                   {"as_sym_floats", "as_sym_float"},
                                                                   {"as_int_lists", "as_ints"},
+                                                                  {"as_float_lists", "as_floats"},
                                                                   {"as_optional_tensors", "as_optional_tensor"},
                                                                   {"as_nested_tensors", "as_tensors"}};
   if (depth > kDeepestSubgraph) fail(ErrorKind::BadFile, "the exported program is nested too deeply");

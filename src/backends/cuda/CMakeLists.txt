@@ -1,7 +1,7 @@
 # The backend opens NVIDIA's libraries at run time, so the build needs their headers and nothing else.
 include(cuda_headers.cmake)
 cupola_component(cuda cupola_fuse cupola_ir cupola_platform)
-target_include_directories(cupola_cuda SYSTEM PUBLIC ${CUPOLA_CUDA_INCLUDE_DIRS})
+cupola_use_headers(cupola_cuda "${CUPOLA_CUDA_INCLUDE_DIRS}")
 
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cuh)
 set(embedded "${CMAKE_CURRENT_BINARY_DIR}/kernel_files.cpp")

@@ -42,11 +42,28 @@ TEST_F(Loader, FindsEveryLayout) {
   for (const char* folder :
        {"lib64", "lib", "targets/sbsa-linux/lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu", "nvidia/cu13/lib",
         "lib/python3.12/site-packages/nvidia/cudnn/lib", "Lib/site-packages/nvidia/cu13/bin/x86_64",
-        "Lib/site-packages/torch/lib", "bin", "bin/x64", "bin/13.0", "lib/x64", "Library/bin"}) {
+        "Lib/site-packages/torch/lib", "bin", "bin/x64", "bin/12.9", "lib/x64", "Library/bin"}) {
     const fs::path install = std::to_string(count++);
     const fs::path file = make_file(install / folder / "libwidget.so.12");
     EXPECT_EQ(locate_library(spec_, library_folders(root_ / install)), file) << folder;
   }
+}
+
+TEST_F(Loader, FindsWhereInstallersPutThem) {
+  int count = 0;
+  for (const char* folder : {"usr/local/cuda/lib64", "usr/local/cuda-12.6/targets/aarch64-linux/lib", "opt/cuda/lib64",
+                             "usr/lib/aarch64-linux-gnu", "usr/lib64", "NVIDIA GPU Computing Toolkit/CUDA/v12.8/bin",
+                             "NVIDIA GPU Computing Toolkit/CUDA/v13.0/bin/x64", "NVIDIA/CUDNN/v9.14/bin/12.9"}) {
+    const fs::path top = std::to_string(count++);
+    const fs::path file = make_file(top / folder / "libwidget.so.12");
+    EXPECT_EQ(locate_library(spec_, system_folders(root_ / top)), file) << folder;
+  }
+}
+
+TEST_F(Loader, ComparesVersionsInFolderNamesAsNumbers) {
+  make_file("NVIDIA/CUDNN/v9.9/bin/libwidget.so.12");
+  const fs::path newest = make_file("NVIDIA/CUDNN/v9.10/bin/libwidget.so.12");
+  EXPECT_EQ(locate_library(spec_, system_folders(root_)), newest);
 }
 
 TEST_F(Loader, TakesTheNewerVersionAndNoStub) {
