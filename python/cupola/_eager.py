@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Positional and keyword arguments.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+_LARGE_BYTES = 1 << 30
 
 
 class NeedsOwnPrecisionError(Exception):
@@ -83,9 +84,12 @@ class _Widen(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, wide: torch.dtype) -> None:
+    def __init__(self, wide: torch.dtype, borrowed: set[int]) -> None:
         super().__init__()
-        self._wide = wide
+        self._wide, self._borrowed = wide, borrowed
+
+    def _is_borrowed(self, tensor: torch.Tensor) -> bool:
+        return bool(self._borrowed) and tensor.untyped_storage()._cdata in self._borrowed
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.is_floating_point():
@@ -95,6 +99,13 @@ class _Widen(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.view.dtype:
             raise NeedsOwnPrecisionError
+        if getattr(func, "is_view", False) and self._is_borrowed(args[0]):
+            return func(*args, **(kwargs or {}))  # so that a write through it is seen
+        # A vocabulary's table can be a third of a model, so it is never widened whole.
+        if func is torch.ops.aten.embedding.default:
+            return self._widen(func(*args, **(kwargs or {})))
+        if func is torch.ops.aten.mm.default and self._is_borrowed(args[1]):
+            return torch.cat([func(self._widen(args[0]), self._widen(part)) for part in args[1].split(8192, 1)], 1)
         args, kwargs = pytree.tree_map(self._widen, (args, kwargs or {}))
         return pytree.tree_map(self._widen, func(*args, **kwargs))
 
@@ -119,6 +130,25 @@ class _Disturb(TorchDispatchMode):
         return result
 
 
+class _Protect(TorchDispatchMode):
+    """Raises before an operator writes to one of these storages."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, storages: set[int]) -> None:
+        super().__init__()
+        self._storages = storages
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, getattr(func, "_schema", None)
+        if schema is not None and schema.is_mutable:
+            given = dict(zip((parameter.name for parameter in schema.arguments), args, strict=False)) | kwargs
+            written = [given.get(parameter.name) for parameter in schema.arguments if parameter.is_write]
+            if any(tensor.untyped_storage()._cdata in self._storages for tensor in tensors_in(written)):
+                raise RuntimeError("the model writes to a parameter")
+        return func(*args, **kwargs)
+
+
 def run(
     model: Callable[..., Any],
     inputs: Inputs,
@@ -131,8 +161,26 @@ def run(
 
     `wide` is a type to compute all floats in. `noise` is a seed and a relative size for errors to add.
     """
+    parameters = list(model.parameters()) if isinstance(model, torch.nn.Module) else []
+    if sum(parameter.nbytes for parameter in parameters) >= _LARGE_BYTES:
+        # A copy of a large model, and a wider one, would need several times its memory. Borrowed parameters are
+        # widened as they are read. A model that cannot bear that is copied after all.
+        with contextlib.suppress(RuntimeError):
+            return _run(model, inputs, wide, noise, seed, {p.untyped_storage()._cdata for p in parameters})
+    return _run(model, inputs, wide, noise, seed, set())
 
+
+def _run(
+    model: Callable[..., Any],
+    inputs: Inputs,
+    wide: torch.dtype | None,
+    noise: tuple[int, float] | None,
+    seed: int,
+    borrowed: set[int],
+) -> tuple[Any, bool]:
     def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if borrowed and tensor.untyped_storage()._cdata in borrowed:
+            return tensor
         return tensor.to(wide if wide is not None and tensor.is_floating_point() else tensor.dtype, copy=True)
 
     gpus = {tensor.device.index for tensor in tensors_in(inputs) + state_of(model) if tensor.is_cuda}
@@ -143,14 +191,16 @@ def run(
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
         before = [generator.manual_seed(seed).get_state() for generator in generators]
-        if wide is not None or noise is not None:
+        if wide is not None or noise is not None or borrowed:
             # Dynamo, which torch.cond uses, gives up for good on code that it meets under a dispatch mode.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if wide is not None:
             stack.enter_context(without_tf32())
-            stack.enter_context(_Widen(wide))
+            stack.enter_context(_Widen(wide, borrowed))
         if noise is not None:
             stack.enter_context(_Disturb(*noise))
+        if borrowed:
+            stack.enter_context(_Protect(borrowed))
         result = copied(*args, **kwargs)
         after = [generator.get_state() for generator in generators]
         return result, not all(map(torch.equal, before, after))

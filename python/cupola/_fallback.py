@@ -1,8 +1,10 @@
 """Runs a model in the steps that the core's partitioner chose: some in engines, and the rest in PyTorch."""
 
+import copy
 import io
 import json
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
@@ -11,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from cupola import _capture, _eager, _module, _native, _pickling, _settings
+from cupola import _capture, _eager, _module, _native, _pickling, _settings, _weights
 from cupola._errors import UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -54,6 +56,8 @@ class Stitched:
     """Has the methods of an engine."""
 
     metadata = b""
+    methods = ()
+    _refitting = threading.Lock()
 
     def __init__(self, job: Job, report: Report, engines: dict[int, _native.Engine]) -> None:
         self._report, self._disables_tf32 = report, _settings.get(job.settings, "disable_tf32")
@@ -71,6 +75,9 @@ class Stitched:
         weights = _capture.weights_of(job.program)
         self._first_weights = _own_copies([weights[spec.target] for spec in stitcher.weights], stitcher.place)
         self._changing = [s.kind != InputKind.PARAMETER or s.arg.name in report["written"] for s in stitcher.weights]
+        self._names = [spec.target for spec in stitcher.weights]
+        self._outline = _weights.Outline(weights)
+        self.weights = self._outline.types
         self.reset_state()
 
     def _attach(self, engines: dict[int, _native.Engine], module: fx.GraphModule) -> None:
@@ -98,7 +105,8 @@ class Stitched:
         # The export has its own autocast regions, and the caller's must not add to them.
         with torch.no_grad(), torch._C._DisableAutocast():
             laid_out = list(map(_laid_out, tensors, self._orders))
-            results: list[Any] = self._forward(self._weights, laid_out)
+            own = vars(self)  # a refit replaces it whole
+            results: list[Any] = own["_forward"](own["_weights"], laid_out)
             for given, used in zip(tensors, laid_out, strict=True):
                 if used is not given and used._version > 1:
                     given.copy_(used)
@@ -112,6 +120,40 @@ class Stitched:
         pairs = list(zip(self._first_weights, self._changing, strict=True))
         copies = iter(_own_copies([weight for weight, changes in pairs if changes], lambda device: device))
         self._weights = [next(copies) if changes else weight for weight, changes in pairs]
+
+    def new_sequence(self) -> NoReturn:
+        raise UnsupportedError("a partly compiled model has one sequence: copy.deepcopy makes another module")
+
+    def method(self, name: str) -> NoReturn:
+        raise UnsupportedError("a partly compiled model has no methods: call it")
+
+    def refit_copy(self, tensors: dict[str, torch.Tensor]) -> "Stitched":
+        tensors = self._outline.checked(tensors)
+        other, engines = copy.copy(self), {}
+        for step, engine in self._engines.items():
+            own = {name: tensors[name] for name in engine.weights if name in tensors}
+            engines[step] = engine.refit_copy(own) if own else engine
+        graph = _pickling.PackedGraph(self._module)
+        other._attach(engines, graph.unpack(lambda step: _engine_call(engines, step), lambda device: device))
+        other._first_weights = _own_copies(self._first_weights, lambda device: device)
+        for name, weight in zip(self._names, other._first_weights, strict=True):
+            if name in tensors:
+                weight.copy_(tensors[name])
+        other.reset_state()
+        self._check.synchronize()  # for the copies, as calls may come on any stream
+        return other
+
+    def refit(self, tensors: dict[str, torch.Tensor]) -> None:
+        with self._refitting:
+            other, named, old = self.refit_copy(tensors), self._outline.checked(tensors), vars(self)
+            for index, name in enumerate(self._names):
+                if self._changing[index] and name not in named:
+                    other._weights[index] = self._weights[index]
+            self.synchronize()
+            self.__dict__ = vars(other)
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)  # other streams may still be reading the old weights
+            del old
 
     def inspect(self) -> str:
         return self._report_with(lambda engine: engine.inspect())

@@ -40,3 +40,34 @@ def for_engine(engine: _native.Engine, source: Any, strict: bool = True) -> dict
     if not tensors:
         raise InvalidArgumentError("none of the model's weights was given")
     return _capture.readable(tensors)
+
+
+class Outline:
+    """The names, shapes and ties of a partly compiled model's weights, of which no one engine knows them all."""
+
+    def __init__(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self.types = {name: tensor.dtype for name, tensor in weights.items()}
+        self._shapes = {name: tensor.shape for name, tensor in weights.items()}
+        sets: dict[Any, list[str]] = {}
+        self._tied = {}
+        for name, tensor in weights.items():
+            is_plain = tensor.layout == torch.strided and tensor.numel() > 0
+            key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if is_plain else name
+            self._tied[name] = sets.setdefault(key, [])
+            self._tied[name].append(name)
+
+    def checked(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The tensors under every name that is tied to theirs."""
+        spread: dict[str, torch.Tensor] = {}
+        for name, tensor in tensors.items():
+            if name not in self.types:
+                raise InvalidArgumentError(f"the model has no weight named '{name}'")
+            if (tensor.dtype, tensor.shape) != (self.types[name], self._shapes[name]):
+                raise InvalidArgumentError(
+                    f"weight '{name}': expected {self.types[name]} {list(self._shapes[name])}, "
+                    f"got {tensor.dtype} {list(tensor.shape)}"
+                )
+            if name in spread and not torch.equal(spread[name], tensor.to(spread[name].device)):
+                raise InvalidArgumentError(f"{self._tied[name]} are one tied weight, but their new values differ")
+            spread |= dict.fromkeys(self._tied[name], tensor)
+        return spread

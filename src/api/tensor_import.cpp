@@ -5,12 +5,15 @@
 #include <vector>
 
 #include "api/support.hpp"
+#include "ir/rounding.hpp"
+#include "platform/pages.hpp"
 #include "platform/parallel.hpp"
 
 namespace cupola::api {
 namespace {
 
 constexpr uintptr_t kTensorAlignment = 64;
+constexpr int64_t kLeastPageableBytes = int64_t{1} << 30;
 
 DType check_tensor(const char* name, const TensorRef& given) {
   const auto require = [&](bool holds, std::string_view fault) {
@@ -30,6 +33,29 @@ std::vector<int64_t> strides_of(const TensorRef& given) {
   std::vector<int64_t> strides(static_cast<size_t>(given.ndim));
   fill_strides(given, strides);
   return strides;
+}
+
+struct Copy {
+  const TensorRef* source;
+  Tensor tensor;
+  std::vector<Tensor*> takers;
+};
+
+// An engine keeps these copies only to save and refit. So a large model's lie in a file, as a loaded engine's do.
+void allocate(std::span<Copy> copies) {
+  const auto room_for = [](const Copy& copy) {
+    return round_up(static_cast<int64_t>(copy.tensor.bytes()), kTensorAlignment);
+  };
+  int64_t total = 0;
+  for (const Copy& copy : copies) total += room_for(copy);
+  const std::shared_ptr<std::byte> file = total >= kLeastPageableBytes ? allocate_pageable(total) : nullptr;
+  int64_t offset = 0;
+  for (Copy& copy : copies) {
+    Tensor& tensor = copy.tensor;
+    tensor.data = file ? std::shared_ptr<std::byte>(file, file.get() + offset)
+                       : Tensor::allocate(tensor.dtype, tensor.shape).data;
+    offset += room_for(copy);
+  }
 }
 
 void copy_in(const Tensor& to, const TensorRef& given) {
@@ -52,8 +78,8 @@ void copy_in(const Tensor& to, const TensorRef& given) {
 
 ImportedTensors import_tensors(std::span<const cupola_named_tensor> given, const std::shared_ptr<void>& borrowed) {
   ImportedTensors imported;
-  std::map<std::tuple<std::byte*, DType, std::vector<int64_t>, std::vector<int64_t>>, Tensor> copies;
-  std::vector<std::pair<Tensor, const TensorRef*>> pending;
+  std::map<std::tuple<std::byte*, DType, std::vector<int64_t>, std::vector<int64_t>>, size_t> known;
+  std::vector<Copy> copies;
   for (const auto& [name, source] : given) {
     const auto [entry, is_new] = imported.tensors.try_emplace(required(name, "name"));
     if (!is_new) fail(ErrorKind::InvalidArgument, "two tensors are named '{}'", name);
@@ -67,13 +93,18 @@ ImportedTensors import_tensors(std::span<const cupola_named_tensor> given, const
                footprint.begin % kTensorAlignment == 0) {
       entry->second = {dtype, shape, {borrowed, address_of(source)}};
     } else {
-      Tensor& copy = copies[{address_of(source), dtype, shape, strides_of(source)}];
-      if (!copy.data) pending.emplace_back(copy = Tensor::allocate(dtype, shape), &source);
-      entry->second = copy;
+      const auto [copy, is_first] =
+          known.try_emplace({address_of(source), dtype, shape, strides_of(source)}, copies.size());
+      if (is_first) copies.push_back({&source, {dtype, shape, nullptr}, {}});
+      copies[copy->second].takers.push_back(&entry->second);
     }
   }
+  allocate(copies);
   // Most of the time goes to the first touch of new pages, which threads do well together.
-  parallel_for(std::ssize(pending), [&](int64_t i, int /*thread*/) { copy_in(pending[i].first, *pending[i].second); });
+  parallel_for(std::ssize(copies), [&](int64_t i, int /*thread*/) {
+    copy_in(copies[i].tensor, *copies[i].source);
+    for (Tensor* taker : copies[i].takers) *taker = copies[i].tensor;
+  });
   return imported;
 }
 

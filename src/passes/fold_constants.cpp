@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "ir/error.hpp"
 #include "passes/passes.hpp"
@@ -11,6 +12,8 @@ namespace {
 // A folded value may have this many elements, or a few times those of the constants that it is made from.
 constexpr int64_t kSmallCount = int64_t{1} << 20;
 constexpr int64_t kMostGrowth = 8;
+// Values are found this much at a time, so that a large model's weights never exist both before and after a fold.
+constexpr size_t kBatchBytes = size_t{128} << 20;
 
 struct Fact {
   bool known = false;   // it can be evaluated now
@@ -100,12 +103,11 @@ std::vector<bool> find_frontier(const Graph& graph, const std::vector<Fact>& fac
   return frontier;
 }
 
-std::map<NodeId, Tensor> evaluate_frontier(const Graph& graph, const std::vector<bool>& frontier,
-                                           const Evaluator& evaluator) {
+std::map<NodeId, Tensor> evaluate_batch(const Graph& graph, const std::vector<NodeId>& batch,
+                                        const Evaluator& evaluator) {
   std::map<NodeId, Tensor> values;
   std::vector<GraphOutput> wanted;
-  for (NodeId id = 0; id < graph.size(); ++id) {
-    if (!frontier[id]) continue;
+  for (const NodeId id : batch) {
     const NodeRef node(graph, id);
     if (const ConstantAttr* whole = node.source().constant(); whole && node.is_reshape()) {
       values[id] = {node->dtype, evaluate(node->shape, {}), whole->tensor.data};
@@ -121,15 +123,39 @@ std::map<NodeId, Tensor> evaluate_frontier(const Graph& graph, const std::vector
   return values;
 }
 
+// Makes a node a constant, and lets go of the bytes of those that only it needed.
+void replace(Graph& graph, NodeId id, ConstantAttr constant, std::vector<int>& uses) {
+  std::vector<NodeId> released = std::exchange(graph.nodes[id].inputs, {});
+  graph.nodes[id].prim = Prim::Constant;
+  graph.nodes[id].attr = std::move(constant);
+  while (!released.empty()) {
+    const NodeId input = released.back();
+    released.pop_back();
+    if (--uses[input] > 0) continue;
+    Node& dead = graph.nodes[input];
+    if (auto* old = std::get_if<ConstantAttr>(&dead.attr)) old->tensor.data = nullptr;
+    released.insert(released.end(), dead.inputs.begin(), dead.inputs.end());
+  }
+}
+
 }  // namespace
 
-Graph fold_constants(const Graph& graph, const Evaluator& evaluator) {
+Graph fold_constants(Graph graph, const Evaluator& evaluator) {
   const std::vector<Fact> facts = gather_facts(graph);
-  const std::map<NodeId, Tensor> values = evaluate_frontier(graph, find_frontier(graph, facts), evaluator);
-  return Rewriter::run(graph, [&](Rewriter& rewriter, NodeRef old) {
-    const auto value = values.find(old.id());
-    return value == values.end() ? Value{} : rewriter.builder().constant(value->second, facts[old.id()].weight);
-  });
+  const std::vector<bool> frontier = find_frontier(graph, facts);
+  std::vector<int> uses = graph.use_counts();
+  for (NodeId next = 0; next < graph.size();) {
+    std::vector<NodeId> batch;
+    for (size_t bytes = 0; next < graph.size() && bytes < kBatchBytes; ++next) {
+      if (!frontier[next]) continue;
+      batch.push_back(next);
+      bytes += element_count(graph[next].shape).constant() * size_of(graph[next].dtype);
+    }
+    for (auto& [id, value] : evaluate_batch(graph, batch, evaluator)) {
+      replace(graph, id, {std::move(value), facts[id].weight}, uses);
+    }
+  }
+  return Rewriter::run(graph, [](Rewriter& /*rewriter*/, NodeRef /*old*/) { return Value{}; });
 }
 
 }  // namespace cupola

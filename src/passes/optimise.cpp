@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "passes/passes.hpp"
 #include "platform/log.hpp"
@@ -12,7 +13,10 @@ namespace cupola {
 
 Graph optimise(const Graph& original, const Target& target, const Evaluator& evaluator) {
   const Stopwatch stopwatch;
-  const auto fold = [&](const Graph& graph) { return simplify(fold_constants(hoist_broadcasts(graph), evaluator)); };
+  const auto fold = [&](Graph graph) {
+    graph = hoist_broadcasts(graph);
+    return simplify(fold_constants(std::move(graph), evaluator));
+  };
 
   // Later passes look for patterns, which need constants to be constants and equal nodes to be one.
   Graph graph = fold(simplify(original));
@@ -25,7 +29,10 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   graph = fold(normalise_matmuls(graph, target));
   graph = fold(fold_scales(graph));
   graph = fold(merge_matmuls(simplify(join_products(simplify(narrow_rows(graph)), target))));
-  if (target.normalises_in_matmul) graph = fold(fold_scales(fold(fold_norms(graph))));
+  if (target.normalises_in_matmul) {
+    graph = fold_norms(graph);  // apart, so that the fold holds the only copy of the merged weights, and can free them
+    graph = fold(fold_scales(fold(std::move(graph))));
+  }
 
   // Weights are final by now, so each column's scale suits what it will be multiplied by.
   if (!target.keeps_quantise && std::ranges::count(graph.nodes, Prim::Quantise, &Node::prim) > 0) {

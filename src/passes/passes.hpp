@@ -12,7 +12,7 @@ Graph simplify(const Graph& graph);
 Graph hoist_broadcasts(const Graph& graph);
 
 // Evaluates what depends on no input and no symbol. Views stay views, but weight operands become dense constants.
-Graph fold_constants(const Graph& graph, const Evaluator& evaluator);
+Graph fold_constants(Graph graph, const Evaluator& evaluator);
 
 // Replaces matmul, scale, mask, softmax and matmul by Attention.
 Graph recognise_attention(const Graph& graph);

@@ -51,6 +51,14 @@ std::vector<PlannedStep> without_plugins(const Schedule& schedule, std::span<con
   return ours;
 }
 
+// Each packing that is tried stays on the device until the end, and a large model must not be there twice.
+size_t room_for_packings(const Schedule& schedule) {
+  size_t bytes = 0;
+  for (const Buffer& buffer : schedule.buffers)
+    bytes += buffer.kind == Buffer::Kind::Constant ? buffer.constant.bytes() : 0;
+  return std::max(bytes + bytes / 4, size_t{2} << 30);
+}
+
 }  // namespace
 
 void refine_in_place(std::span<Contest* const> contests, const Schedule& schedule, std::span<PlannedStep> steps,
@@ -73,8 +81,9 @@ void refine_in_place(std::span<Contest* const> contests, const Schedule& schedul
   const Stopwatch stopwatch;
   const double before = time_with(*swaps[0].contest, swaps[0].contest->winner);
   double best = before;
+  const size_t room = room_for_packings(schedule);
   size_t tried = 0;
-  for (; tried < swaps.size() && stopwatch.seconds() < budget_seconds; ++tried) {
+  for (; tried < swaps.size() && stopwatch.seconds() < budget_seconds && constants.bytes() < room; ++tried) {
     Contest& contest = *swaps[tried].contest;
     const int challenger = swaps[tried].candidate;
     try {

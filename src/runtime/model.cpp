@@ -51,7 +51,6 @@ Model::Model(Blueprint blueprint, Settings settings, const Progress& progress) :
   settings_.calibration.clear();
   settings_.examples.clear();
   engines_ = build(methods_of(std::move(blueprint)), progress);
-  settings_.calibration = settings_.examples = {};
   describe();
 }
 

@@ -182,7 +182,9 @@ def test_compiling_under_autocast_keeps_it(device):
 
 def test_the_check_names_the_first_module_that_diverges(monkeypatch):
     readable = _capture.readable
-    monkeypatch.setattr(_capture, "readable", lambda weights: readable(weights | {"0.2.bias": weights["0.2.bias"] + 0.1}))
+    monkeypatch.setattr(
+        _capture, "readable", lambda weights: readable(weights | {"0.2.bias": weights["0.2.bias"] + 0.1})
+    )
     model, x = nn.Sequential(mlp("cpu"), nn.Tanh()).eval(), torch.randn(16, 16)
     with pytest.raises(cupola.AccuracyError, match=r"diverges is '0\.2', at aten\.layer_norm"):
         cupola.compile(model, inputs=[x])

@@ -149,6 +149,21 @@ def test_refit_module_weights_gives_another_module_unless_in_place(device):
     assert_matches(fast, program.module(), x)
 
 
+def test_a_partly_compiled_model_refits_on_both_sides(device):
+    x = torch.randn(4, 16, device=device)
+    a = nn.Sequential(mlp(device), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)).eval().to(device)
+    a[2].weight = a[1].weight
+    b = redrawn(a, x)
+    fast = cupola.compile(a, inputs=[x], torch_executed_modules=["1"], min_block_size=1)
+    first = fast(x)
+    fast.refit({name: value for name, value in b.state_dict().items() if name != "2.weight"})
+    assert_matches(fast, b, x)
+    with pytest.raises(cupola.InvalidArgumentError, match="'1.bias': expected"):
+        fast.refit(a.state_dict() | {"1.bias": torch.ones(1)})
+    assert torch.equal(cupola.dynamo.refit_module_weights(fast, torch.export.export(a, (x,)))(x), first)
+    assert_matches(fast, b, x)
+
+
 @pytest.mark.gpu
 def test_a_captured_call_is_never_left_with_old_weights():
     model, x = mlp("cuda"), torch.randn(4, 16, device="cuda")

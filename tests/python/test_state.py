@@ -3,11 +3,14 @@
 import concurrent.futures
 import copy
 import math
+import sys
 
 import pytest
 import torch
 import transformers
+from binaries import BUILD, SOURCE, execute, export
 from small_models import Counter
+from test_models import local_copy
 from torch import nn
 
 import cupola
@@ -66,6 +69,26 @@ def test_methods_share_weights_and_state_also_in_their_file(device, tmp_path):
             torch.testing.assert_close(fast.read(x), eager.read(x))
     with pytest.raises(cupola.InvalidArgumentError, match="no method 'erase'; it has read, write, twice"):
         compiled.method("erase")
+
+
+class Total(nn.Module):
+    def __init__(self, adds):
+        super().__init__()
+        self.scale, self.adds = nn.Parameter(torch.full([2], 2.0), requires_grad=False), adds
+        self.register_buffer("total", torch.full([2], 100.0))
+
+    def forward(self, x):
+        return self.total.add_(x * self.scale) + 0 if self.adds else self.total + x * self.scale
+
+
+def test_methods_sequences_and_refits_from_cpp(device, tmp_path):
+    for name in ("add", "read"):
+        export(tmp_path / f"{name}.pt2", Total(name == "add"), torch.ones(2))
+    flags = [f"-I{SOURCE}/include", f"-I{BUILD}/include", f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-lcupola"]
+    execute("c++", "-std=c++17", SOURCE / "tests/python/model_client.cpp", "-o", tmp_path / "client", *flags)
+    assert execute(tmp_path / "client", tmp_path, device).stdout == (
+        "add read scale:2 total:2 102 104 102 105 104 109 105 102 the model has no weight named 'scales'"
+    )
 
 
 class Cache(nn.Module):
@@ -178,3 +201,15 @@ def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
         fast.decode(torch.zeros(1, 1, dtype=torch.int64, device=device))
         fast.synchronize()
     fast.refit(model.state_dict())
+
+
+@pytest.mark.slow
+def test_the_example_generates_eagers_text_with_a_pretrained_model(device, request):
+    if not request.config.getoption("--endurance"):
+        pytest.skip("needs --endurance")
+    model = local_copy("SmolLM2-135M-Instruct") or "HuggingFaceTB/SmolLM2-135M-Instruct"
+    example = SOURCE / "examples" / "generate.py"
+    printed = execute(
+        sys.executable, example, "--model", model, "--device", device, "--tokens", "30", "--compare"
+    ).stdout
+    assert "blue" in printed and "gives the same tokens" in printed

@@ -1,3 +1,4 @@
+#include <chrono>
 #include <thread>
 #include <vector>
 
@@ -86,6 +87,33 @@ TEST_F(Cache, KeepsValuesByKeyAndSection) {
   EXPECT_EQ(read_cache("one", "empty"), "");
   EXPECT_EQ(read_cache("one", "other"), std::nullopt);
   EXPECT_EQ(read_cache("two", "key"), std::nullopt);
+}
+
+TEST_F(Cache, AScopeChoosesTheFolderTheLimitAndWhatIsDone) {
+  write_cache("one", "key", "outer");
+  const TemporaryFolder other;
+  {
+    const CacheScope elsewhere({.directory = other.path(), .limit = 100});
+    EXPECT_EQ(read_cache("one", "key"), std::nullopt);
+    write_cache("one", "key", "inner");
+    write_cache("one", "large", std::string(100, 'x'));
+    EXPECT_EQ(read_cache("one", "key"), "inner");
+    EXPECT_EQ(files_in(other.path()).size(), 1);
+    const CacheScope off({.read = false, .write = false});
+    EXPECT_EQ(read_cache("one", "key"), std::nullopt);
+    write_cache("one", "key", "lost");
+  }
+  EXPECT_EQ(read_cache("one", "key"), "outer");
+}
+
+TEST_F(Cache, WhatAKilledWriterLeftIsRemovedOnceItIsOld) {
+  fs::create_directory(folder_ / "one");
+  const fs::path old = folder_ / "one" / ".cupola-1.tmp", recent = folder_ / "one" / ".cupola-2.tmp";
+  for (const fs::path& path : {old, recent}) overwrite(path, "half");
+  fs::last_write_time(old, fs::last_write_time(old) - std::chrono::hours(48));
+  write_cache("one", "key", "value");
+  EXPECT_FALSE(fs::exists(old));
+  EXPECT_TRUE(fs::exists(recent));
 }
 
 TEST_F(Cache, ADamagedEntryReadsAsNoneUntilItIsWrittenAgain) {
