@@ -53,8 +53,6 @@ if(CUPOLA_BUILD_TESTS)
   cupola_place_binary(example_extensions)
 endif()
 
-if(CUPOLA_BUILD_TORCH)
-  add_subdirectory(bridge)
-endif()
+add_subdirectory(bridge)
 
 include(CupolaInstall)

@@ -18,9 +18,15 @@ struct Arguments {
   std::vector<std::string> specs, inputs;
   Settings settings;
   bool json = false;
-  bool save_engine = false;
+  bool save_engine = false, embed_engine = false;
+  std::string method;  // whose support is to be checked
+  std::optional<double> atol, rtol;
+  std::vector<std::string> torch_libraries;
   int iterations = 200, warmup = 10;
 };
+
+// The engine of the .pt2 file.
+Engine compile_program(const Arguments& arguments);
 
 void compile(Arguments& arguments);
 void run(Arguments& arguments);

@@ -10,11 +10,12 @@
 #include "commands.hpp"
 #include "platform/system.hpp"
 #include "terminal.hpp"
+#include "torchscript.hpp"
 
 namespace cupola::cli {
 namespace {
 
-constexpr int kFailure = 1, kWrongUsage = 2;
+constexpr int kFailure = 1, kWrongUsage = 2, kBridgeWanted = 69;
 
 constexpr const char* kSpecHelp =
     "Input specs follow the file names: \"(1,3,224,224)\" or \"[(min);(opt);(max)]\", then optionally @f16 and %nhwc.";
@@ -26,11 +27,13 @@ class CommandLine {
     app_.allow_windows_style_options(false);  // a path may start with a slash
     app_.set_version_flag("--version", cupola_version());
 
-    CLI::App& compiling = add_command("compile", "Compile a .pt2 file into an engine", compile);
-    compiling.add_option("program", arguments_.file, "A .pt2 file from torch.export.save")->required();
-    compiling.add_option("engine", arguments_.output, "The engine file to write")->required();
+    CLI::App& compiling = add_command("compile", "Compile a .pt2 file or a TorchScript module", compile);
+    compiling.add_option("program", arguments_.file, "A .pt2 file from torch.export.save, or a TorchScript module")
+        ->required();
+    compiling.add_option("output", arguments_.output, "The file to write: an engine (.cupola) or a module (.ts)");
     accept_specs(compiling);
     add_compile_flags(compiling);
+    add_torchscript_flags(compiling);
 
     CLI::App& running = add_engine_command("run", "Run an engine on tensors in files", run);
     running.add_option("-o,--output", arguments_.output, "A folder for 0.npy, 1.npy..., or a .safetensors file")
@@ -56,6 +59,7 @@ class CommandLine {
     });
     accept_specs(inspecting);
     add_partition_flags(inspecting);
+    add_torch_libraries(inspecting);
 
     add_command("doctor", "List the devices and libraries that were found", doctor);
   }
@@ -68,6 +72,9 @@ class CommandLine {
       arguments_.specs = command->remaining();
       for (const std::string& spec : arguments_.specs) {
         if (spec.starts_with('-')) throw CLI::ExtrasError({spec});
+      }
+      if (command->get_name() == "compile" && arguments_.output.empty() && arguments_.method.empty()) {
+        throw CLI::RequiredError("output");
       }
       apply_device();
       commands_.at(command)(arguments_);
@@ -126,6 +133,34 @@ class CommandLine {
     add_setting(command, "--dla-sram-size", "dla_sram_size", unused);
     add_setting(command, "--dla-local-dram-size", "dla_local_dram_size", unused);
     add_setting(command, "--dla-global-dram-size", "dla_global_dram_size", unused);
+  }
+
+  void add_torchscript_flags(CLI::App& command) {
+    add_setting(command, "--num-avg-timing-iters", "num_avg_timing_iters", "How often each tactic is timed");
+    add_switch(command, "--build-debuggable-engine", "debug", "Log every choice while compiling");
+    add_torch_libraries(command);
+    command.add_flag("--embed-engine", arguments_.embed_engine, "Put an engine file in a new TorchScript module");
+    command.add_option("--check-method-support", arguments_.method,
+                       "Only say whether this method's operators are known");
+    command.add_option("--atol", arguments_.atol, "The difference from TorchScript's result that is allowed")
+        ->check(CLI::NonNegativeNumber);
+    command.add_option("--rtol", arguments_.rtol, "The same, as a share of the largest value")
+        ->check(CLI::NonNegativeNumber);
+    command.add_flag_callback(
+        "--no-threshold-check", [this] { arguments_.settings.set("check", "false"); },
+        "Do not compare with TorchScript's result");
+    const auto only_for_dla = [](const char* flag) {
+      cupola_log(CUPOLA_LOG_WARNING, fmt::format("{} has no effect. It applies only to a DLA.", flag).c_str());
+    };
+    command.add_option_function<unsigned>(
+        "--dla-core", [=](unsigned /*core*/) { only_for_dla("--dla-core"); }, "Accepted, with no effect");
+    command.add_flag_callback(
+        "--allow-gpu-fallback", [=] { only_for_dla("--allow-gpu-fallback"); }, "Accepted, with no effect");
+  }
+
+  void add_torch_libraries(CLI::App& command) {
+    add_repeated(command, "--custom-torch-ops", "A shared library of operators that the TorchScript module calls",
+                 [this](const std::string& path) { arguments_.torch_libraries.push_back(path); });
   }
 
   void add_partition_flags(CLI::App& command) {
@@ -194,9 +229,14 @@ int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
 #endif
   try {
-    const int status = CommandLine().execute(cupola::program_arguments(argc, argv));
+    std::vector<std::string> words = cupola::program_arguments(argc, argv);
+    const std::string_view name = argc > 0 ? argv[0] : "";
+    if (name.ends_with("torchtrtc") || name.ends_with("torchtrtc.exe")) words.insert(words.begin(), "compile");
+    const int status = CommandLine().execute(std::move(words));
     if (std::fflush(stdout) != 0) fail("cannot write to standard output");
     return status;
+  } catch (const BridgeWanted&) {
+    return kBridgeWanted;
   } catch (const std::exception& error) {
     std::fputs(("cupola: " + cupola::printable(error.what()) + "\n").c_str(), stderr);
     return kFailure;

@@ -1,4 +1,6 @@
 // The commands that report on a file or on the machine: compile, inspect and doctor.
+#include <cupola/partition.h>
+
 #include <chrono>
 #include <cupola/report.hpp>
 #include <nlohmann/json.hpp>
@@ -8,6 +10,7 @@
 #include "input_spec.hpp"
 #include "platform/files.hpp"
 #include "terminal.hpp"
+#include "torchscript.hpp"
 
 namespace cupola::cli {
 namespace {
@@ -98,9 +101,8 @@ void check_output_path(const Arguments& arguments) {
   if (output.has_parent_path() && !std::filesystem::is_directory(output.parent_path(), ignored)) {
     fail("cannot write '{}': its folder does not exist", arguments.output);
   }
-  for (const char* extension : {".ts", ".jit", ".pt", ".pth", ".pt2", ".ep"}) {
-    if (arguments.save_engine || output.extension() != extension) continue;
-    fail("'{}' names a PyTorch file, but only engine files can be written: use .cupola, or pass --save-engine",
+  if (!arguments.save_engine && (output.extension() == ".pt2" || output.extension() == ".ep")) {
+    fail("'{}' names an exported program, which only Python writes: use .cupola or .ts, or pass --save-engine",
          arguments.output);
   }
 }
@@ -113,27 +115,46 @@ void write_rendered(const std::string& report, const char* format, const std::st
   write_atomically(path_from_utf8(path), [&](std::ostream& out) { out << render(report, format); });
 }
 
+Engine compile_program(const Arguments& arguments) {
+  if (arguments.atol || arguments.rtol) {
+    cupola_log(CUPOLA_LOG_WARNING, "--atol and --rtol have no effect: only PyTorch could run the .pt2 file to compare");
+  }
+  ProgressLine line;
+  CompileOptions options{{}, parse_input_specs(arguments.specs)};
+  check(cupola_settings_assign(const_cast<cupola_settings*>(options.settings.handle()), arguments.settings.handle()));
+  options.progress = [&](std::string_view phase, int done, int total) { line.show(phase, done, total); };
+  return Program::load(arguments.file).compile(options);
+}
+
 void compile(Arguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
+  if (!arguments.method.empty()) return check_method_support(arguments);
   check_output_path(arguments);
-  CompileOptions options{std::move(arguments.settings), parse_input_specs(arguments.specs)};
-  const Engine engine = [&] {
-    ProgressLine line;
-    options.progress = [&](std::string_view phase, int done, int total) { line.show(phase, done, total); };
-    return Program::load(arguments.file).compile(options);
-  }();
-  engine.save(arguments.output);
-
-  Json report = Json::parse(engine.inspect());
+  Json report = {{"kind", writes_engine(arguments) ? "engine" : "torchscript"}};
+  cupola_log(CUPOLA_LOG_INFO, fmt::format("compiling '{}' into '{}'", arguments.file, arguments.output).c_str());
+  if (involves_torchscript(arguments)) {
+    const std::string bytes = compile_with_libtorch(arguments);
+    write_atomically(path_from_utf8(arguments.output), [&](std::ostream& out) { out << bytes; });
+  } else {
+    const Engine engine = compile_program(arguments);
+    engine.save(arguments.output);
+    report = Json::parse(engine.inspect());
+  }
   report["path"] = arguments.output;
   report["file_bytes"] = std::filesystem::file_size(path_from_utf8(arguments.output));
   report["compile_seconds"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (arguments.json) return print_json(report);
-  fmt::print("wrote {} ({}) for {} in {:.1f} s\n", arguments.output, bytes_text(report["file_bytes"]),
-             plain(report["device"]), report["compile_seconds"].get<double>());
+  fmt::print("wrote {} ({}){} in {:.1f} s\n", arguments.output, bytes_text(report["file_bytes"]),
+             report.contains("device") ? " for " + plain(report["device"]) : "",
+             report["compile_seconds"].get<double>());
 }
 
 void inspect(Arguments& arguments) {
+  if (is_torchscript(arguments.file)) {
+    if (arguments.page) fail("--html draws an engine or a .pt2 file: compile the module with --save-engine first");
+    const Json report = Json::parse(inspect_torchscript(arguments));
+    return arguments.json ? print_json(report) : print_program(report);
+  }
   if (map_file(path_from_utf8(arguments.file)).text().starts_with("PK")) {
     const CompileOptions options{std::move(arguments.settings), parse_input_specs(arguments.specs)};
     if (arguments.page) return draw(inspect_engines(Program::load(arguments.file), options), arguments);

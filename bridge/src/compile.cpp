@@ -1,24 +1,48 @@
+#include "compile.hpp"
+
 #include <c10/core/GradMode.h>
+#include <cupola/precision.h>
 #include <torch/csrc/jit/passes/dead_code_elimination.h>
 #include <torch/csrc/jit/passes/freeze_module.h>
+#include <torch/csrc/jit/passes/inliner.h>
 
 #include <numeric>
+#include <ranges>
 
 #include "assemble.hpp"
 #include "block_export.hpp"
+#include "check.hpp"
 #include "evaluator.hpp"
 #include "signature.hpp"
-#include "spec.hpp"
 
 namespace cupola {
 namespace bridge {
 namespace {
 
+// A scripted module reads the flag, and a traced one has it in the arguments of its operators.
+bool depends_on_training(jit::Block* block) {
+  return std::ranges::any_of(block->nodes().begin(), block->nodes().end(), [](jit::Node* node) {
+    const auto takes = [schema = node->maybeSchema()](const char* name) {
+      return schema && schema->argumentIndexWithName(name);
+    };
+    return (node->kind() == c10::prim::GetAttr && node->s(c10::attr::name) == "training") || takes("train") ||
+           takes("training") || takes("use_input_stats") || std::ranges::any_of(node->blocks(), depends_on_training);
+  });
+}
+
 jit::Module frozen_copy(const jit::Module& module, const std::string& method) {
-  register_with_torch();
+  require_registration();
   if (!module.find_method(method)) throw Error(CUPOLA_INVALID_ARGUMENT, "the module has no method '" + method + "'");
   if (module.hasattr("training") && module.is_training()) {
-    throw Error(CUPOLA_INVALID_ARGUMENT, "the module is in training mode; call eval() on it first");
+    const std::shared_ptr<jit::Graph> graph = module.get_method(method).graph()->copy();
+    jit::Inline(*graph);
+    if (depends_on_training(graph->block())) {
+      throw Error(CUPOLA_INVALID_ARGUMENT,
+                  "the module is in training mode; call eval() first, and before it is traced");
+    }
+    jit::Module in_eval_mode = module.clone(/*inplace=*/true);
+    in_eval_mode.eval();
+    return frozen_copy(in_eval_mode, method);
   }
   return jit::freeze_module(module,
                             c10::fmap(module.get_methods(), [](const jit::Method& kept) { return kept.name(); }));
@@ -46,12 +70,13 @@ at::TensorOptions usual_options(jit::Graph& graph, const Device& asked) {
 
 // One method of a frozen copy of a module, specialised to a spec's inputs.
 struct Frozen {
-  Frozen(const jit::Module& original, const std::string& name, const ts::CompileSpec& spec)
+  Frozen(const jit::Module& original, const std::string& name, const Job& job, bool converts)
       : module(frozen_copy(original, name)),
         source(module.get_method(name).graph()),
-        usual(usual_options(*source, spec.device)),
-        signature(module.get_method(name).function().getSchema(), spec.graph_inputs, usual, method) {
+        usual(usual_options(*source, job.device)),
+        signature(module.get_method(name).function().getSchema(), job.inputs, usual, converts, method) {
     const c10::NoGradGuard no_grad;
+    const KeptGenerators generators(usual.device());
     for (const TermRef& result : Evaluator(source, method).run(source->block(), signature.arguments())) {
       method.graph->registerOutput(method.value_of(*result));
     }
@@ -65,6 +90,30 @@ struct Frozen {
   Specialised method;
   Signature signature;
 };
+
+// A float32 module may be given float16 inputs. Where it cannot take them as they are, they are converted on entry.
+std::unique_ptr<Frozen> freeze(const jit::Module& module, const std::string& method, const Job& job) {
+  try {
+    return std::make_unique<Frozen>(module, method, job, false);
+  } catch (const Error& as_they_are) {
+    if (as_they_are.status() != CUPOLA_INVALID_ARGUMENT) throw;
+    try {
+      return std::make_unique<Frozen>(module, method, job, true);
+    } catch (const Error&) {
+      throw as_they_are;
+    }
+  }
+}
+
+// What the core looks for overflow on, where it has no calibration data.
+void add_example(const Settings& settings, const Signature& signature) {
+  std::vector<at::Tensor> tensors;
+  signature.example_call(&Input::opt_shape, 0,
+                         [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor.cpu()); });
+  const std::vector<cupola_tensor> views = c10::fmap(tensors, view_of);
+  check(cupola_settings_add_batch(const_cast<cupola_settings*>(settings.handle()), CUPOLA_BATCH_EXAMPLE, views.data(),
+                                  views.size()));
+}
 
 jit::Function& define_forward(const jit::Module& module, const std::shared_ptr<jit::Graph>& graph) {
   const c10::QualifiedName name(*module.type()->name(), "forward");
@@ -92,9 +141,11 @@ std::vector<size_t> port_order(const std::vector<cupola_port>& ports, const std:
                    [&](const std::string& name) -> size_t { return std::ranges::find(known, name) - known.begin(); });
 }
 
+}  // namespace
+
 jit::Module module_of(Engine engine, const std::vector<std::string>& input_names,
                       const std::vector<std::string>& output_names) {
-  register_with_torch();
+  require_registration();
   const std::vector<size_t> input_order = port_order(engine.inputs(), input_names);
   const std::vector<size_t> output_order = port_order(engine.outputs(), output_names);
   jit::Module module("__torch__.CupolaModule");
@@ -110,18 +161,53 @@ jit::Module module_of(Engine engine, const std::vector<std::string>& input_names
   return module;
 }
 
-}  // namespace
+jit::Module compile_method(const jit::Module& module, const std::string& method, const Job& job) {
+  const c10::NoGradGuard no_grad;
+  // The caller's autocast does not apply to engines, so it must not to the runs that they are made from.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const std::unique_ptr<Frozen> frozen = freeze(module, method, job);
+  const c10::Device device = frozen->usual.device();
+  const Settings settings = job.settings(device);
+  if (lowered_precision(settings)) add_example(settings, frozen->signature);
+  insert_engines(frozen->method, frozen->module, job, settings, device);
+  c10::FunctionSchema schema = frozen->signature.restore_nesting();
+  define_forward(frozen->module, frozen->method.graph).setSchema(std::move(schema));
+  if (!frozen->module.hasattr("training")) frozen->module.register_attribute("training", c10::BoolType::get(), false);
+  if (is_set(settings, "check")) {
+    if (job.progress && job.progress(job.user, "checking against libtorch", 0, 1) != 0) {
+      throw Error(CUPOLA_CANCELLED, "a callback cancelled the call");
+    }
+    check_accuracy(frozen->module, frozen->source, frozen->signature, settings, job.tolerance, device);
+  }
+  return frozen->module;
+}
+
+std::string convert_method(const jit::Module& module, const std::string& method, const Job& job) {
+  Job whole = job;
+  whole.settings = [&](c10::Device device) {
+    Settings settings = job.settings(device);
+    settings.set("require_full_compilation", "true");
+    return settings;
+  };
+  const jit::Module compiled = compile_method(module, method, whole);
+  for (const c10::IValue& attribute : compiled._ivalue()->slots() | std::views::reverse) {
+    if (attribute.isCustomClass()) return attribute.toCustomClass<ScriptEngine>()->engine().serialize();
+  }
+  throw Error(CUPOLA_INTERNAL_ERROR, "the compiled method has no engine");
+}
+
+std::string inspect_method(const jit::Module& module, const std::string& method, const Job& job) {
+  const std::unique_ptr<Frozen> frozen = freeze(module, method, job);
+  return export_block(frozen->method, frozen->method.graph->block())
+      .program.inspect({job.settings(frozen->usual.device())});
+}
+
 }  // namespace bridge
 
 namespace torchscript {
 
 torch::jit::Module compile(const torch::jit::Module& module, const CompileSpec& spec) {
-  bridge::Frozen frozen(module, "forward", spec);
-  bridge::insert_engines(frozen.method, frozen.module, spec, frozen.usual.device());
-  c10::FunctionSchema schema = frozen.signature.restore_nesting();
-  bridge::define_forward(frozen.module, frozen.method.graph).setSchema(std::move(schema));
-  if (!frozen.module.hasattr("training")) frozen.module.register_attribute("training", c10::BoolType::get(), false);
-  return frozen.module;
+  return bridge::compile_method(module, "forward", bridge::job_of(spec));
 }
 
 torch::jit::Module compile(const std::string& pt2_path, const CompileSpec& spec) {
@@ -147,9 +233,7 @@ bool check_method_operator_support(const torch::jit::Module& module, const std::
 
 std::string convert_method_to_trt_engine(const torch::jit::Module& module, const std::string& method,
                                          const CompileSpec& spec) {
-  bridge::Frozen frozen(module, method, spec);
-  const bridge::BlockExport exported = bridge::export_block(frozen.method, frozen.method.graph->block());
-  return exported.program.compile({bridge::settings_of(spec, frozen.usual.device())}).serialize();
+  return bridge::convert_method(module, method, bridge::job_of(spec));
 }
 
 torch::jit::Module embed_engine_in_new_module(const std::string& engine, Device device,

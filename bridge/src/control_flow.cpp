@@ -42,13 +42,9 @@ Term either(const Term& a, const Term& b) {
 }  // namespace
 
 void Evaluator::require(const TermRef& condition, bool expected, jit::Node* source) {
-  jit::Graph& graph = *out_.graph;
   jit::Value* holds = (expected ? condition : compute(c10::aten::__not__, {condition}))->value;
-  jit::Node* check = graph.insertNode(graph.create(c10::prim::If, {holds}, 0));
   const std::string message = "the module's check of sizes holds:\n" + source->sourceRange().str();
-  check->s_(c10::attr::name, message)->addBlock();
-  const jit::WithInsertPoint inside(check->addBlock());
-  graph.insert(c10::prim::RaiseException, {"the inputs are not such that " + message, c10::IValue()});
+  insert_check(*out_.graph, holds, "the inputs are not such that " + message)->s_(c10::attr::name, message);
 }
 
 jit::Node* Evaluator::start_control_flow(jit::Node* node, const Terms& inputs) {

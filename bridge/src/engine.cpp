@@ -2,11 +2,12 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include <cstring>
+
+#include "libtorch.hpp"
 
 namespace cupola {
 namespace bridge {
@@ -24,20 +25,9 @@ constexpr std::pair<c10::ScalarType, cupola_dtype> kTypes[] = {{at::kFloat, {CUP
                                                                {at::kBool, {CUPOLA_TYPE_BOOL, 8, 1}},
                                                                {at::kFloat8_e4m3fn, {CUPOLA_TYPE_FLOAT8_E4M3FN, 8, 1}}};
 
-c10::ScalarType to_torch(cupola_dtype dtype) {
-  for (const auto& [type, ours] : kTypes) {
-    if (ours.code == dtype.code && ours.bits == dtype.bits) return type;
-  }
-  throw Error(CUPOLA_INTERNAL_ERROR, "an engine has an output of a type that libtorch lacks");
-}
-
-c10::Device to_torch(cupola_device device) {
+c10::Device device_of(cupola_device device) {
   if (device.type == CUPOLA_DEVICE_CPU) return at::kCPU;
   return {at::kCUDA, static_cast<c10::DeviceIndex>(device.index)};
-}
-
-void* current_stream(c10::Device device) {
-  return device.is_cpu() ? nullptr : c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
 }
 
 // The engine's file, and an empty tensor on its device, which torch::jit::load's device argument moves.
@@ -61,11 +51,21 @@ std::vector<at::Tensor> execute_engine(std::vector<at::Tensor> inputs, const c10
 }
 
 torch::Library* make_library() {
+  using Self = const c10::intrusive_ptr<ScriptEngine>&;
+  if (const std::string mismatch = libtorch_mismatch(); !mismatch.empty()) {
+    // This may run before main, where an exception would abort a program that may never need an engine.
+    cupola_log(CUPOLA_LOG_ERROR, mismatch.c_str());
+    return nullptr;
+  }
   auto* library = new torch::Library(torch::Library::FRAGMENT, "cupola", std::nullopt, __FILE__, __LINE__);
   library->class_<Input>("Input");
-  library->class_<ScriptEngine>("Engine").def_pickle(
-      [](const c10::intrusive_ptr<ScriptEngine>& self) { return save_engine(self); },
-      [](SavedEngine saved) { return load_engine(saved); });  // NOLINT(performance-*): libtorch wants it by value
+  library->class_<ScriptEngine>("Engine")
+      .def("inspect", [](Self self) { return self->engine().inspect(); })
+      .def("reset_state", [](Self self) { self->engine().reset_state(); })
+      .def("synchronize", [](Self self) { self->engine().synchronize(current_stream(self->device())); })
+      .def_pickle(
+          [](Self self) { return save_engine(self); },
+          [](SavedEngine saved) { return load_engine(saved); });  // NOLINT(performance-*): libtorch wants it by value
   // An engine may write to its inputs or only check them, so TorchScript must not move or drop a call.
   library->def(
       torch::schema("execute_engine(Tensor[] inputs, __torch__.torch.classes.cupola.Engine engine) -> Tensor[]",
@@ -81,6 +81,13 @@ cupola_dtype to_cupola(c10::ScalarType type) {
     if (theirs == type) return dtype;
   }
   throw Error(CUPOLA_UNSUPPORTED, c10::str("an engine cannot take a tensor of type ", type));
+}
+
+c10::ScalarType to_torch(cupola_dtype dtype) {
+  for (const auto& [type, ours] : kTypes) {
+    if (ours.code == dtype.code && ours.bits == dtype.bits) return type;
+  }
+  throw Error(CUPOLA_UNSUPPORTED, c10::str("libtorch has no type ", cupola_dtype_name(dtype)));
 }
 
 cupola_tensor view_of(const at::Tensor& tensor) {
@@ -102,8 +109,21 @@ Settings settings_on(c10::Device device) {
   return settings;
 }
 
+void require_registration() {
+  if (const std::string mismatch = libtorch_mismatch(); !mismatch.empty()) throw Error(CUPOLA_UNAVAILABLE, mismatch);
+  register_with_torch();
+}
+
+std::string message_of(const std::exception& error) {
+  const auto* theirs = dynamic_cast<const c10::Error*>(&error);
+  return theirs ? theirs->what_without_backtrace() : error.what();
+}
+
 ScriptEngine::ScriptEngine(Engine engine)
-    : engine_(std::move(engine)), device_(to_torch(engine_.device())), outputs_(engine_.outputs()) {}
+    : engine_(std::move(engine)),
+      device_(device_of(engine_.device())),
+      inputs_(engine_.inputs()),
+      outputs_(engine_.outputs()) {}
 
 std::vector<at::Tensor> ScriptEngine::run(std::vector<at::Tensor> inputs) const {
   std::vector<cupola_tensor> views;
@@ -143,6 +163,10 @@ std::vector<at::Tensor> ScriptEngine::run(std::vector<at::Tensor> inputs) const 
                                                             &results, current_stream(device_));
   if (results.thrown) std::rethrow_exception(results.thrown);
   check(status);
+  // Autograd must know, or it would differentiate through values that have since been overwritten.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs_[i].written != 0 && !inputs[i].is_inference()) inputs[i].unsafeGetTensorImpl()->bump_version();
+  }
   return std::move(results.tensors);
 }
 

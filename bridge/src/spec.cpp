@@ -1,18 +1,20 @@
 #include "spec.hpp"
 
-#include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <torch/headeronly/version.h>
+#include <cupola/partition.h>
 
 #include <iostream>
 #include <nlohmann/json.hpp>
+
+#include "libtorch.hpp"
 
 namespace cupola {
 namespace {
 
 // In the order of DataType::Value.
-constexpr c10::ScalarType kScalarTypes[] = {at::kLong, at::kDouble, at::kFloat, at::kHalf,
-                                            at::kChar, at::kInt,    at::kBool,  at::kBFloat16};
+constexpr c10::ScalarType kScalarTypes[] = {at::kLong, at::kDouble, at::kFloat,        at::kHalf,
+                                            at::kChar, at::kInt,    at::kBool,         at::kBFloat16,
+                                            at::kByte, at::kShort,  at::kFloat8_e4m3fn};
 
 bool has_gpu() {
   return c10::impl::hasDeviceGuardImpl(at::kCUDA) && c10::impl::VirtualGuardImpl(at::kCUDA).deviceCount() > 0;
@@ -38,7 +40,8 @@ c10::ScalarType DataType::scalar_type() const {
 }
 
 TensorFormat::TensorFormat(c10::MemoryFormat format)
-    : value_(format == c10::MemoryFormat::ChannelsLast ? kChannelsLast : kContiguous) {}
+    : value_(format == c10::MemoryFormat::ChannelsLast || format == c10::MemoryFormat::ChannelsLast3d ? kChannelsLast
+                                                                                                      : kContiguous) {}
 
 Input::Input(const at::Tensor& example)
     : Input(example.sizes(), example.scalar_type(), example.suggest_memory_format()) {}
@@ -48,16 +51,61 @@ Input::Input(const Shape& min, const Shape& opt, const Shape& max, Type dtype, D
   bridge::check_input(*this);
 }
 
+std::ostream& operator<<(std::ostream& out, const DataType& type) {
+  return out << (type == DataType::kUnknown ? "unknown" : cupola_dtype_name(bridge::to_cupola(type.scalar_type())));
+}
+
+std::ostream& operator<<(std::ostream& out, const TensorFormat& format) {
+  return out << (format == TensorFormat::kChannelsLast ? "channels_last" : "contiguous");
+}
+
+std::ostream& operator<<(std::ostream& out, const Input& input) {
+  out << "Input(" << c10::IntArrayRef(input.min_shape);
+  if (input.min_shape != input.max_shape) {
+    out << ", " << c10::IntArrayRef(input.opt_shape) << ", " << c10::IntArrayRef(input.max_shape);
+  }
+  return out << ", " << input.dtype << ", " << input.format << ")";
+}
+
 void set_device(int gpu_id) {
   const c10::Device device = gpu(gpu_id);
   c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
 }
 
-std::string get_build_info() { return c10::str("Cupola ", cupola_version(), ", built for libtorch ", TORCH_VERSION); }
+std::string get_build_info() {
+  return c10::str("Cupola ", cupola_version(), ", built for libtorch ", bridge::libtorch_version());
+}
 
 void dump_build_info() { std::cout << get_build_info() << '\n'; }
 
 namespace bridge {
+
+Job job_of(const ts::CompileSpec& spec) {
+  return {spec.graph_inputs,
+          spec.device,
+          [&spec](c10::Device device) { return settings_of(spec, device); },
+          {spec.atol, spec.rtol}};
+}
+
+Settings copy_of(const cupola_settings* settings) {
+  Settings copy;
+  check(cupola_settings_assign(const_cast<cupola_settings*>(copy.handle()), settings));
+  return copy;
+}
+
+bool is_set(const Settings& settings, const char* flag) { return settings.get(flag) == "true"; }
+
+std::optional<c10::ScalarType> lowered_precision(const Settings& settings) {
+  auto names = nlohmann::json::parse(settings.get("enabled_precisions")).get<std::set<std::string>>();
+  if (is_set(settings, "enable_autocast")) {
+    const bool is_brain = settings.get("autocast_low_precision_type").find('b') != std::string::npos;
+    names.insert(is_brain ? "bfloat16" : "float16");
+  }
+  if (settings.get("weight_precision") != "null" || names.contains("int8") || names.contains("float8_e4m3fn"))
+    return at::kChar;
+  if (names.contains("bfloat16")) return at::kBFloat16;
+  return names.contains("float16") ? std::optional(at::kHalf) : std::nullopt;
+}
 
 void check_input(const Input& input) {
   const auto require = [&](bool holds, const char* need) {
@@ -72,7 +120,9 @@ void check_input(const Input& input) {
     const int64_t min = input.min_shape[axis], opt = input.opt_shape[axis];
     require(0 <= min && min <= opt && opt <= input.max_shape[axis], "0 <= min <= opt <= max on each axis");
   }
-  require(input.format == TensorFormat::kContiguous || rank == 4, "four axes to be channels-last");
+  require(input.format == TensorFormat::kContiguous || rank == 4 || rank == 5, "four or five axes to be channels-last");
+  require(input.name.empty() || input.name.find_first_not_of("0123456789") != std::string::npos,
+          "a name that is not a number");
   require(input.tensor_domain.size() == 2 && input.tensor_domain[0] < input.tensor_domain[1],
           "a tensor_domain of {low, high}");
 }
@@ -112,10 +162,10 @@ Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
   set("torch_executed_ops", operators);
   set("torch_executed_modules", spec.torch_executed_modules);
   set("disable_tf32", spec.disable_tf32);
-  set("allow_tf32_conv", at::globalContext().allowTF32CuDNN(at::Float32Op::CONV));
-  set("allow_tf32_matmul", at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-                               at::Float32Precision::TF32);
+  set("allow_tf32_conv", libtorch_allows_tf32_conv());
+  set("allow_tf32_matmul", libtorch_allows_tf32_matmul());
   set("debug", spec.debug);
+  set("check", spec.check);
   set("workspace_size", spec.workspace_size);
   set("require_full_compilation", spec.require_full_compilation);
   set("min_block_size", spec.min_block_size);
@@ -130,6 +180,7 @@ Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
   set_if_changed("dla_sram_size", &ts::CompileSpec::dla_sram_size);
   set_if_changed("dla_local_dram_size", &ts::CompileSpec::dla_local_dram_size);
   set_if_changed("dla_global_dram_size", &ts::CompileSpec::dla_global_dram_size);
+  for (const auto& [name, value] : spec.settings) settings.set(name, value);
   return settings;
 }
 

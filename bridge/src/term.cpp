@@ -107,6 +107,14 @@ bool Specialised::is_literal(const jit::Node* node) const {
          !shared.contains(node->output()->unique());
 }
 
+jit::Node* insert_check(jit::Graph& graph, jit::Value* holds, const std::string& message) {
+  jit::Node* check = graph.insertNode(graph.create(c10::prim::If, {holds}, 0));
+  check->addBlock();
+  const jit::WithInsertPoint inside(check->addBlock());
+  graph.insert(c10::prim::RaiseException, {message, c10::IValue()});
+  return check;
+}
+
 void for_each_read(jit::Node* node, const std::function<void(jit::Value*)>& visit) {
   for (jit::Value* input : node->inputs()) visit(input);
   for (jit::Block* block : node->blocks()) {

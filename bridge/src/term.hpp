@@ -69,6 +69,9 @@ struct Specialised {
   bool is_literal(const jit::Node* node) const;
 };
 
+// Inserts a branch that raises `message` unless `holds`.
+jit::Node* insert_check(jit::Graph& graph, jit::Value* holds, const std::string& message);
+
 // Visits what the node reads, with what its blocks read from outside it.
 void for_each_read(jit::Node* node, const std::function<void(jit::Value*)>& visit);
 

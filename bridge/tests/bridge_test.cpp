@@ -5,6 +5,7 @@
 #include <torch_tensorrt/logging.h>
 #include <torch_tensorrt/torch_tensorrt.h>
 
+#include <cstdlib>
 #include <thread>
 
 namespace {
@@ -16,20 +17,27 @@ using torchtrt::Input;
 using torchtrt::ts::CompileSpec;
 using Arguments = std::vector<c10::IValue>;
 
-const std::string kFolder = CUPOLA_MODELS "/";
+std::string variable(const char* name, const char* otherwise) {
+  return std::getenv(name) ? std::getenv(name) : otherwise;
+}
+
+const std::string kFolder = variable("CUPOLA_BRIDGE_MODELS", CUPOLA_MODELS) + "/";
+const c10::Device kDevice(variable("CUPOLA_BRIDGE_DEVICE", "cpu"));
 const Input kMatrix({3, 3}), kRows({1, 3}, {2, 3}, {9, 3});
 
 Module script(const std::string& source) {
   at::manual_seed(0);
   Module module("Model");
-  module.register_parameter("w", at::randn({3, 3}), false);
+  module.register_parameter("w", at::randn({3, 3}).to(kDevice), false);
   module.define(source);
   return module;
 }
 
 CompileSpec spec_of(std::vector<Input> inputs, bool whole) {
+  at::globalContext().setAllowTF32CuDNN(false);
   CompileSpec spec(std::move(inputs));
-  spec.device.device_type = torchtrt::Device::DeviceType::kCPU;
+  spec.device.device_type = kDevice.is_cpu() ? torchtrt::Device::DeviceType::kCPU : torchtrt::Device::DeviceType::kGPU;
+  spec.settings["optimization_level"] = "0";
   spec.require_full_compilation = whole;
   spec.min_block_size = 1;
   return spec;
@@ -66,12 +74,15 @@ void expect_same(const c10::IValue& got, const c10::IValue& expected) {
   }
 }
 
+Arguments on_device(const Arguments& call) {
+  return c10::fmap(call, [](const c10::IValue& argument) { return argument.deepcopy(kDevice); });
+}
+
 // Also compares what the calls leave in their arguments.
 void expect_matches(Module fast, Module original, const std::vector<Arguments>& calls) {
   const c10::NoGradGuard no_grad;
   for (const Arguments& call : calls) {
-    const auto copy = [](const c10::IValue& argument) { return argument.deepcopy(); };
-    const Arguments ours = c10::fmap(call, copy), theirs = c10::fmap(call, copy);
+    const Arguments ours = on_device(call), theirs = on_device(call);
     expect_same(fast.forward(ours), original.forward(theirs));
     for (size_t i = 0; i < call.size(); ++i) expect_same(ours[i], theirs[i]);
   }
@@ -92,15 +103,17 @@ void expect_error(Function function, const std::string& text) {
   EXPECT_THAT(function, ThrowsMessage<std::exception>(HasSubstr(text)));
 }
 
-TEST(Models, ImageClassifiersCompileWhole) {
+class ImageClassifier : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Models, ImageClassifier,
+                         testing::Values("resnet_scripted", "resnet_traced", "efficientnet_scripted",
+                                         "efficientnet_traced"));
+
+TEST_P(ImageClassifier, CompilesWhole) {
   const Input fixed({2, 3, 64, 64}), ranged({1, 3, 64, 64}, {2, 3, 64, 64}, {4, 3, 96, 96});
-  for (const char* name : {"resnet_scripted", "resnet_traced", "efficientnet_scripted", "efficientnet_traced"}) {
-    SCOPED_TRACE(name);
-    const Module model = torch::jit::load(kFolder + name + ".pt");
-    expect_matches(torchtrt::ts::compile(model, spec_of({fixed}, true)), model, {{at::randn({2, 3, 64, 64})}});
-    expect_matches(torchtrt::ts::compile(model, spec_of({ranged}, true)), model,
-                   {{at::randn({1, 3, 64, 64})}, {at::randn({3, 3, 72, 96})}});
-  }
+  const Module model = torch::jit::load(kFolder + GetParam() + ".pt");
+  expect_matches(torchtrt::ts::compile(model, spec_of({fixed}, true)), model, {{at::randn({2, 3, 64, 64})}});
+  expect_matches(torchtrt::ts::compile(model, spec_of({ranged}, true)), model,
+                 {{at::randn({1, 3, 64, 64})}, {at::randn({3, 3, 72, 96})}});
 }
 
 TEST(Models, LstmCompilesWhole) {
@@ -159,7 +172,7 @@ def forward(self, x, scale: float = 2.0, bias: Optional[Tensor] = None):
     if bias is not None:
         x = x + bias
     a, b, c = x.unbind(1)
-    y = torch.zeros(x.size(0) * 3, dtype=7)
+    y = torch.zeros(x.size(0) * 3, dtype=7, device=x.device)
     y += torch.cat(parts[1:], 1).view(-1)[::2] / x.numel()
     return y, [a * n, c], len(parts)
 )",
@@ -234,7 +247,7 @@ TEST(Fallback, KeepsAssertionsOnData) {
   const Module module = script("def forward(self, x):\n  assert bool(x.min() > 0), 'negative'\n  return x @ self.w\n");
   Module fast = compiled(module, spec_of({kMatrix}, false));
   expect_matches(fast, module, {{at::ones({3, 3})}});
-  expect_error([&] { fast.forward({-at::ones({3, 3})}); }, "negative");
+  expect_error([&] { fast.forward(on_device({-at::ones({3, 3})})); }, "negative");
 }
 
 TEST(Interface, TakesTuplesAndListsAndKeepsOtherMethods) {
@@ -262,8 +275,8 @@ TEST(Interface, ConvertsAndEmbedsEngines) {
   const std::string engine = torchtrt::ts::convert_method_to_trt_engine(module, "forward", spec);
   const at::Tensor a = at::randn({3, 3}), b = at::randn({3, 3});
   expect_matches(torchtrt::ts::embed_engine_in_new_module(engine, spec.device), module, {{a, b}});
-  expect_same(torchtrt::ts::embed_engine_in_new_module(engine, spec.device, {"b", "a"}).forward({b, a}),
-              Module(module).forward({a, b}));
+  expect_same(torchtrt::ts::embed_engine_in_new_module(engine, spec.device, {"b", "a"}).forward(on_device({b, a})),
+              Module(module).forward(on_device({a, b})));
   expect_error([&] { torchtrt::ts::embed_engine_in_new_module(engine, spec.device, {"a", "c"}); }, "(a, b)");
 }
 
@@ -278,13 +291,13 @@ TEST(Interface, NamesWhatIsWrong) {
   refuses(spec_of({Input({7, 3})}, true), "raises");
   CompileSpec spec = spec_of({kMatrix}, true);
   spec.enabled_precisions = {at::kChar};
-  refuses(spec, "INT8");
+  refuses(spec, "calibration");
   spec.device.device_type = torchtrt::Device::DeviceType::kDLA;
   refuses(spec, "DLA");
   expect_error([] { Input({4, 3}, {2, 3}, {9, 3}); }, "min <= opt");
   Module fast = compiled(module, spec_of({kRows}, true));
-  expect_error([&] { fast.forward({at::ones({7, 3})}); }, "x.size(0) < 5");
-  expect_error([&] { fast.forward({at::ones({2, 3}, at::kInt)}); }, "int32");
+  expect_error([&] { fast.forward(on_device({at::ones({7, 3})})); }, "x.size(0) < 5");
+  expect_error([&] { fast.forward(on_device({at::ones({2, 3}, at::kInt)})); }, "int32");
   expect_error(
       [] { compiled(script("def forward(self, x):\n  self.w += x\n  return self.w\n"), spec_of({kMatrix}, false)); },
       "attribute 'w'");
@@ -295,10 +308,10 @@ TEST(Interface, TakesEachFormOfSpec) {
   const at::Tensor x = at::randn({2, 3});
   const std::vector<std::vector<int64_t>> shapes = {{2, 3}};
   const std::vector<c10::IntArrayRef> sizes = {x.sizes()};
-  for (CompileSpec spec : {CompileSpec(shapes), CompileSpec(sizes), CompileSpec({Input(x)}), CompileSpec({kRows}),
-                           CompileSpec({Input(shapes[0], at::kFloat, at::MemoryFormat::Contiguous)}),
-                           CompileSpec({Input(x.sizes(), torchtrt::DataType::kFloat, {-1., 1.})})}) {
-    spec.device.device_type = torchtrt::Device::DeviceType::kCPU;
+  for (const CompileSpec& spec :
+       {CompileSpec(shapes), CompileSpec(sizes), CompileSpec({Input(x)}), CompileSpec({kRows}),
+        CompileSpec({Input(shapes[0], at::kFloat, at::MemoryFormat::Contiguous)}),
+        CompileSpec({Input(x.sizes(), torchtrt::DataType::kFloat, {-1., 1.})})}) {
     expect_matches(compiled(module, spec), module, {{x}});
   }
 }
@@ -307,9 +320,59 @@ TEST(Interface, InputsHaveTheTypeOfTheWeights) {
   Module module = script("def forward(self, x):\n  return x * self.w\n");
   CompileSpec spec = spec_of({kMatrix}, true);
   spec.enabled_precisions = {at::kHalf};
-  expect_error([&] { compiled(module, spec); }, "float16");
+  EXPECT_EQ(compiled(module, spec).forward(on_device({at::ones({3, 3})})).toTensor().dtype(), at::kFloat);
   module.to(at::kHalf);
   expect_matches(compiled(module, spec), module, {{at::randn({3, 3}, at::kHalf)}});
+}
+
+TEST(Interface, EachFieldOfTheSpecReachesTheCompiler) {
+  const Module module = script("def forward(self, x):\n  return torch.special_i1(x @ self.w).sin()\n");
+  const auto log_of = [&](const std::function<void(CompileSpec&)>& change) {
+    CompileSpec spec = spec_of({kMatrix}, false);
+    testing::internal::CaptureStderr();
+    try {
+      change(spec);
+      std::cerr << count_in_graph(torchtrt::ts::compile(module, spec), "aten::") << " left";
+    } catch (const torchtrt::Error& error) {
+      std::cerr << error.what();
+    }
+    return testing::internal::GetCapturedStderr();
+  };
+#define EXPECT_EFFECT(change, text) EXPECT_THAT(log_of([](CompileSpec& spec) { spec.change; }), HasSubstr(text))
+  EXPECT_EFFECT(min_block_size = 1, "1 left");
+  EXPECT_EFFECT(min_block_size = 2, "3 left");
+  EXPECT_EFFECT(debug = true, "debug: ");
+  EXPECT_EFFECT(sparse_weights = true, "'sparse_weights' has no effect");
+  EXPECT_EFFECT(truncate_long_and_double = true, "'truncate_long_and_double' has no effect");
+  EXPECT_EFFECT(allow_shape_tensors = true, "'allow_shape_tensors' has no effect");
+  EXPECT_EFFECT(dla_sram_size = 1, "'dla_sram_size' has no effect");
+  EXPECT_EFFECT(dla_local_dram_size = 1, "'dla_local_dram_size' has no effect");
+  EXPECT_EFFECT(dla_global_dram_size = 1, "'dla_global_dram_size' has no effect");
+  EXPECT_EFFECT(capability = torchtrt::EngineCapability::kSAFETY, "'safety'");
+  EXPECT_EFFECT(capability = torchtrt::EngineCapability::kDLA_STANDALONE, "'dla_standalone'");
+  EXPECT_EFFECT(num_avg_timing_iters = 0, "num_avg_timing_iters is from 1");
+  EXPECT_EFFECT(workspace_size = UINT64_MAX, "'workspace_size'");
+  EXPECT_EFFECT(device = (torchtrt::Device{torchtrt::Device::DeviceType::kGPU, 99}), "no GPU 99");
+  EXPECT_EFFECT(settings["dry_run"] = "true", "did you mean 'dryrun'");
+#undef EXPECT_EFFECT
+  CompileSpec spec = spec_of({Input({1, 3, 2, 3}, torchtrt::TensorFormat::kChannelsLast)}, true);
+  spec.disable_tf32 = true;
+  spec.settings["allow_tf32_matmul"] = "true";
+  const auto engine = cupola::Engine::deserialize(torchtrt::ts::convert_method_to_trt_engine(
+      script("def forward(self, x):\n  return x @ self.w\n"), "forward", spec));
+  EXPECT_THAT(engine.inspect(), HasSubstr(R"("tf32_matmul":false)"));
+  EXPECT_EQ(engine.inputs()[0].axis_order[3], 1);
+}
+
+TEST(Interface, DescribesItself) {
+  EXPECT_THAT(torchtrt::get_build_info(), HasSubstr("built for libtorch 2."));
+  testing::internal::CaptureStdout();
+  torchtrt::dump_build_info();
+  std::cout << Input({1, 3}, {2, 3}, {9, 3}, at::kHalf) << std::flush;
+  EXPECT_EQ(testing::internal::GetCapturedStdout(),
+            torchtrt::get_build_info() + "\nInput([1, 3], [2, 3], [9, 3], float16, contiguous)");
+  expect_error([] { torchtrt::set_device(99); }, "no GPU 99");
+  if (kDevice.is_cuda()) torchtrt::set_device(0);
 }
 
 TEST(Interface, Logs) {
@@ -320,6 +383,11 @@ TEST(Interface, Logs) {
   logging::log(logging::kINFO, "hidden");
   logging::log(logging::kERROR, "shown");
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "ours error: shown\n");
+  logging::set_is_colored_output_on(true);
+  testing::internal::CaptureStderr();
+  logging::log(logging::get_reportable_log_level(), logging::get_logging_prefix());
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "ours \033[33mwarning\033[0m: ours \n");
+  EXPECT_TRUE(logging::get_is_colored_output_on());
 }
 
 // The project in loader/ runs the file.

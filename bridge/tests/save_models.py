@@ -40,7 +40,9 @@ def with_statistics(model: torch.nn.Module, image: torch.Tensor) -> torch.nn.Mod
     return model
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, device: str = "cpu") -> None:
+    # A trace records where its tensors are made.
+    torch.set_default_device(device)
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     image, sequence = torch.randn(8, 3, 64, 64), torch.randn(2, 5, 8)
@@ -57,9 +59,10 @@ def main(folder: Path) -> None:
     torch.jit.trace(attention, sequence, check_trace=False).save(folder / "attention_traced.pt")
     ids, mask = torch.randint(100, (2, 6)), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
     torch.jit.trace(Encoder().eval(), (ids, mask), check_trace=False).save(folder / "bert_traced.pt")
-    torch.export.save(torch.export.export(models["lstm"][0], (sequence,)), folder / "lstm.pt2")
+    torch.set_default_device(None)
+    torch.export.save(torch.export.export(models["lstm"][0].cpu(), (sequence.cpu(),)), folder / "lstm.pt2")
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main(Path(sys.argv[1]))
+        main(Path(sys.argv[1]), *sys.argv[2:])

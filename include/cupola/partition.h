@@ -13,6 +13,9 @@ extern "C" {
 /* Nonzero where Cupola knows the operator, such as "aten::add_". It may still refuse some of its arguments. */
 CUPOLA_API int32_t cupola_has_lowering(const char* name);
 
+/* Makes `to` a copy of `from`, or the defaults where that is NULL. */
+CUPOLA_API cupola_status cupola_settings_assign(cupola_settings* to, const cupola_settings* from);
+
 typedef struct cupola_partition cupola_partition;
 
 /* Follows the settings min_block_size, torch_executed_ops and torch_executed_modules, and fails under

@@ -151,6 +151,7 @@ class Program {
 void bind_settings(nb::module_& module) {
   nb::class_<Settings>(module, "Settings")
       .def(nb::init<>())
+      .def_prop_ro("address", [](const Settings& self) { return reinterpret_cast<uintptr_t>(self.handle()); })
       .def("set", [](Settings& self, const char* name,
                      const char* json) { check(cupola_settings_set(self.handle(), name, json)); })
       .def("add_batch",

@@ -51,22 +51,26 @@ class Data:
     def read(
         cls, loader: Any, settings: _native.Settings, program: ExportedProgram, model: Any, examples: Examples
     ) -> "Data":
-        """Also gives it to `settings`, a batch at a time, so that an endless loader meets the core's limit."""
+        """Also gives it to `settings`."""
+        if loader is not None:
+            return cls.load(loader, settings, Signature.of(program, None if model is None else model.forward).arguments)
         if not lowers_precision(settings):
-            if loader is not None:
-                raise InvalidArgumentError("a calibrator has no use unless enabled_precisions has a lower precision")
             return cls()
-        if loader is None:
-            data = cls([_on_host(_eager.tensors_in(examples.where(lambda spec: spec.opt_shape)))])
-            data.give_to(settings)
-            return data
+        data = cls([_on_host(_eager.tensors_in(examples.where(lambda spec: spec.opt_shape)))])
+        data.give_to(settings)
+        return data
+
+    @classmethod
+    def load(cls, loader: Any, settings: _native.Settings, arguments: Mapping[str, pytree.TreeSpec]) -> "Data":
+        """Gives it to `settings` a batch at a time, so that an endless loader meets the core's limit."""
+        if not lowers_precision(settings):
+            raise InvalidArgumentError("a calibrator has no use unless enabled_precisions has a lower precision")
         if isinstance(loader, torch.Tensor | Mapping):
             loader = [loader]
         if isinstance(loader, str | bytes) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise InvalidArgumentError(
                 f"a calibrator is an iterable of inputs or a cupola.ptq calibrator, not a {type(loader).__name__}"
             )
-        arguments = Signature.of(program, None if model is None else model.forward).arguments
         batches = []
         for batch in loader:
             batches.append(_on_host(_tensors_of(batch, arguments)))

@@ -1,12 +1,13 @@
 """Exports a model, and writes the export in the form that the core reads."""
 
 import contextlib
+import keyword
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _caches, _eager, _guards, _recurrent, _trees
+from cupola import _caches, _eager, _guards, _recurrent, _trees, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
@@ -17,7 +18,28 @@ def trace(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
     training = any(module.training for module in model.modules())
     if training and _code_of(program) != _code_of(_export_somehow(model, examples, in_eval_mode=True)):
         raise InvalidArgumentError("the model is in training mode, which changes its result: call model.eval() first")
+    _name_inputs(program, examples.specs)
     return program
+
+
+def _name_inputs(program: ExportedProgram, specs: list[Input | None]) -> None:
+    """An engine's inputs go by the names of the graph's."""
+    signature, nodes = program.graph_signature, program.graph.find_nodes(op="placeholder")
+    user_input = torch.export.graph_signature.InputKind.USER_INPUT
+    given = [node for node, entry in zip(nodes, signature.input_specs, strict=True) if entry.kind == user_input]
+    for node, spec in zip(given, specs, strict=True):
+        if spec is None or spec.name in ("", node.name):
+            continue
+        is_free = all(other.name != spec.name for other in program.graph.nodes)
+        if not is_free or not spec.name.isidentifier() or keyword.iskeyword(spec.name):
+            logging.log(
+                logging.Level.Warning,
+                f"input '{node.name}' keeps its name: '{spec.name}' is taken, or is no identifier",
+            )
+            continue
+        signature.replace_all_uses(node.name, spec.name)
+        node.name = node.target = spec.name
+        program.graph_module.recompile()
 
 
 def _export_somehow(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = False) -> ExportedProgram:

@@ -6,12 +6,20 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _check, _examples, _fallback, _settings
-from cupola._errors import InvalidArgumentError, UnsupportedError
+from cupola import _check, _examples, _fallback, _settings, ts
+from cupola._errors import InvalidArgumentError
 from cupola._job import Job
 from cupola._module import CompiledModule
 from cupola._progress import Progress
 from cupola._signature import Signature
+
+
+def is_for_torchscript(module: object, ir: str) -> bool:
+    if ir in ("ts", "torchscript", "torch_compile") and isinstance(module, ExportedProgram):
+        raise InvalidArgumentError(f"ir={ir!r} takes an nn.Module, not an ExportedProgram")
+    if ir in ("ts", "torchscript") and not isinstance(module, torch.nn.Module):
+        raise InvalidArgumentError(f"expected a ScriptModule or an nn.Module, got a {type(module).__name__}")
+    return ir in ("ts", "torchscript") or (ir == "default" and isinstance(module, torch.jit.ScriptModule))
 
 
 def compile(
@@ -25,15 +33,16 @@ def compile(
     """Compiles `module` for its example inputs, each a tensor or an Input, and checks the engine against PyTorch.
 
     Returns a CompiledModule with the original's signature, on the device that the model is on. The engine has its
-    own copy of the weights. docs/settings.md lists the settings.
+    own copy of the weights. TorchScript gives a ScriptModule. docs/settings.md lists the settings.
     """
     if ir == "torch_compile" and not isinstance(module, ExportedProgram):
         _settings.make(settings)
         return torch.compile(module, backend="cupola", options=settings)
-    if ir in ("ts", "torchscript"):
-        raise UnsupportedError("TorchScript is not supported: leave `ir` out, and pass the nn.Module")
+    if is_for_torchscript(module, ir):
+        assert isinstance(module, torch.nn.Module)
+        return ts.compile(module, inputs, arg_inputs=arg_inputs, kwarg_inputs=kwarg_inputs, **settings)
     if ir not in ("default", "dynamo"):
-        raise InvalidArgumentError(f"ir must be 'default', 'dynamo' or, for an nn.Module, 'torch_compile', not {ir!r}")
+        raise InvalidArgumentError(f"ir must be 'default', 'dynamo', 'ts' or 'torch_compile', not {ir!r}")
     if "input_signature" in settings and inputs is None:
         inputs = settings.pop("input_signature")
 

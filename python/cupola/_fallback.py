@@ -44,6 +44,11 @@ def dry_run(job: Job, is_fragment: bool = False) -> str:
     native = job.native()
     report = json.loads(native.inspect())
     partition = json.loads(native.partition(True)) if is_fragment else report["partition"]
+    return describe(report, partition)
+
+
+def describe(report: Report, partition: Report) -> str:
+    """Of what the core says of a program and of its partition."""
     lines = [f"{count:6} {name}" for name, count in report["operators"].items()]
     lines.append(partition["summary"].partition("\n")[0] or "Every operator is compiled.")
     for node in partition["left"]:
@@ -173,8 +178,8 @@ class Stitched:
 
     def serialize(self) -> NoReturn:
         raise UnsupportedError(
-            "this model is only partly compiled, and an engine file cannot hold what PyTorch runs. "
-            + self._report["summary"]
+            "this model is only partly compiled, and an engine file cannot hold what PyTorch runs; a path that does "
+            "not end in .cupola can. " + self._report["summary"]
         )
 
 
@@ -207,7 +212,7 @@ def _engine_call(engines: dict[int, _native.Engine], step: int) -> Callable[...,
     def run_engine(*tensors: torch.Tensor) -> list[torch.Tensor]:
         return run(tensors)
 
-    vars(run_engine)["engine_step"] = step  # for pickling
+    vars(run_engine)["engine_step"] = step  # for pickling and saving
     return run_engine
 
 

@@ -40,7 +40,9 @@ class Job:
             examples = _examples_for_export(source, given)
             return cls(None, source, examples, _settings.for_compile(settings, examples.device))
         if isinstance(source, torch.jit.ScriptModule):
-            raise UnsupportedError("TorchScript is not supported: pass the nn.Module, or an ExportedProgram")
+            raise UnsupportedError(
+                "torch.export cannot capture a ScriptModule: compile it with ir='ts', or pass the nn.Module"
+            )
         if not isinstance(source, torch.nn.Module):
             raise InvalidArgumentError(f"expected an nn.Module or an ExportedProgram, got a {type(source).__name__}")
         if given is None:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from cupola import _caches, _native, _pickling, _reports, _settings, _weights
-from cupola._errors import InvalidArgumentError, UnsupportedError
+from cupola._errors import UnsupportedError
 from cupola._signature import Signature
-from cupola._specs import best_device
 
 
 def runner(engine: _native.Engine) -> Callable[[tuple[torch.Tensor, ...]], list[torch.Tensor]]:
@@ -157,35 +156,3 @@ def _unpickle(packed: _pickling.Packed, signature: bytes, device: torch.device, 
 def _deserialize(data: bytes, device: str) -> CompiledModule:
     """Pickles of version 0.1 name this."""
     return CompiledModule(_native.deserialize(data, _settings.make({"device": device})))
-
-
-def save(
-    module: CompiledModule,
-    file_path: str | os.PathLike[str],
-    *,
-    output_format: str | None = None,
-    inputs: Any = None,
-    arg_inputs: Any = None,
-    kwarg_inputs: Any = None,
-    dynamic_shapes: Any = None,
-    retrace: bool = False,
-) -> None:
-    """Writes an engine file. A failed save leaves the old file whole.
-
-    The engine knows its own inputs, so the arguments that describe them are accepted and not needed.
-    """
-    if not isinstance(module, CompiledModule):
-        raise InvalidArgumentError(f"save takes the result of cupola.compile, not a {type(module).__name__}")
-    path = os.fspath(file_path)
-    if output_format is not None or not path.endswith(".cupola"):
-        raise UnsupportedError(
-            f"cannot write '{path}': only engine files are offered; use a .cupola path and no output_format"
-        )
-    module._engine.save(path)
-
-
-def load(file_path: str | os.PathLike[str], device: Any = None, **settings: Any) -> CompiledModule:
-    """Reads an engine file, onto `device` or else the best device there is. Nothing is unpickled."""
-    if device is None and "backend" not in settings:
-        device = best_device()
-    return CompiledModule(_native.load(os.fspath(file_path), _settings.make(settings | {"device": device})))

@@ -10,7 +10,7 @@ import torch
 
 from cupola import _eager, _native
 from cupola._errors import InvalidArgumentError
-from cupola._specs import Device
+from cupola._specs import Device, best_device
 
 
 def _plain(value: Any) -> Any:
@@ -44,6 +44,12 @@ def make(values: Mapping[str, Any]) -> _native.Settings:
 
 def get(settings: _native.Settings, name: str) -> Any:
     return json.loads(settings.get(name))
+
+
+def for_load(device: Any, values: Mapping[str, Any] | None = None) -> _native.Settings:
+    """With no device and no backend, the best device there is."""
+    values = dict(values or {})
+    return make(values | {"device": best_device() if device is None and "backend" not in values else device})
 
 
 def for_compile(values: Mapping[str, Any], home: torch.device) -> _native.Settings:

@@ -35,6 +35,11 @@ def _same(a: Any, b: Any) -> bool:
     return type(a) is type(b) and repr(a) == repr(b)
 
 
+def _number(size: Any) -> Any:
+    """An engine gives a size as a tensor. While a module is exported, it stays a symbol."""
+    return size.item() if isinstance(size, torch.Tensor) else size
+
+
 def _describe(value: Any) -> str:
     return repr(value) if isinstance(value, _PLAIN) else f"a {type(value).__name__}"
 
@@ -163,7 +168,11 @@ class Signature:
 
         def build(tensors: list[torch.Tensor]) -> Any:
             rest = iter(tensors)
-            take = {"tensor": lambda _: next(rest), "size": lambda _: int(next(rest)), "constant": lambda x: x["value"]}
+            take = {
+                "tensor": lambda _: next(rest),
+                "size": lambda _: _number(next(rest)),
+                "constant": lambda x: x["value"],
+            }
             return self.out_spec.unflatten([take[leaf["is"]](leaf) for leaf in self.outputs])
 
         return build

@@ -1,5 +1,6 @@
 """The two halves of cupola.compile, and the backend for torch.compile."""
 
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,12 +8,12 @@ import torch
 from torch.export import ExportedProgram
 
 from cupola import _check, _compile, _examples, _torch_compile, _weights
-from cupola._errors import InvalidArgumentError
+from cupola._errors import InvalidArgumentError, UnavailableError
 from cupola._job import Job
 from cupola._module import CompiledModule
 from cupola._progress import Progress
 
-__all__ = ["backend", "compile", "refit_module_weights", "trace"]
+__all__ = ["backend", "backend_for_tensorrt", "compile", "refit_module_weights", "trace"]
 
 
 def trace(
@@ -82,3 +83,14 @@ def backend(
     to them are honoured, but nothing is folded into them. docs/fallback.md has the rest.
     """
     return torch.compiler.disable(_torch_compile.Fragment(graph, example_inputs, options or {}).__call__)  # type: ignore[no-any-return]
+
+
+def backend_for_tensorrt(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What the backends "tensorrt" and "torch_tensorrt" are, unless Torch-TensorRT has registered its own."""
+    if getattr(importlib.util.find_spec("torch_tensorrt"), "name", None) == "torch_tensorrt":
+        raise UnavailableError(
+            "Torch-TensorRT is installed and owns this backend's name: import it first, or ask for backend='cupola'"
+        )
+    return backend(graph, example_inputs, options)

@@ -256,6 +256,10 @@ int32_t cupola_has_lowering(const char* name) {
   return guarded(find) == CUPOLA_OK ? 1 : 0;
 }
 
+cupola_status cupola_settings_assign(cupola_settings* to, const cupola_settings* from) {
+  return guarded([&] { required(to, "to")->values = settings_or_defaults(from); });
+}
+
 cupola_status cupola_partition_create(const cupola_program* program, const cupola_compile_options* options,
                                       int32_t is_fragment, cupola_partition** partition) {
   return guarded([&] {

@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+import cupola
+from binaries import BUILD
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -17,6 +22,11 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("bridge"):
+        # The build's own serves where it is for this PyTorch. Otherwise the package builds one.
+        if cupola._bridge.is_for_this_pytorch(BUILD / "lib" / "libcupola_torch.so"):
+            os.environ["CUPOLA_BRIDGE"] = str(BUILD / "lib" / "libcupola_torch.so")
+        os.environ["CUPOLA_BRIDGE"] = str(cupola._bridge.path())
 
 
 @pytest.fixture(autouse=True)

@@ -172,7 +172,7 @@ def test_wrong_arguments_are_explained(ranged, folder):
     ]:
         assert message in refusal(*compiling, *arguments)
     assert "--no-such-flag" in refusal(*compiling, "--no-such-flag", status=2)
-    assert "--save-engine" in refusal("compile", ranged[1], folder / "a.ts")
+    assert "--save-engine" in refusal("compile", ranged[1], folder / "a.ep")
     assert "both the input and the output" in refusal("compile", ranged[1], ranged[1])
     assert "no effect" in execute(COMMAND, *compiling, "--sparse-weights").stderr
     assert execute(COMMAND, *compiling, "--sparse-weights", "-w").stderr == ""

@@ -59,8 +59,6 @@ def test_bad_files_are_named(tmp_path):
         cupola.load(path)
     with pytest.raises(cupola.BadFileError, match="missing"):
         cupola.save(fast, tmp_path / "missing" / "a.cupola")
-    with pytest.raises(cupola.UnsupportedError, match=r"\.cupola path"):
-        cupola.save(fast, tmp_path / "a.ep")
     cupola.save(fast, path)
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(cupola.BadFileError, match="truncated"):

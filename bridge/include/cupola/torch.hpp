@@ -5,6 +5,9 @@
 #include <torch/csrc/jit/api/module.h>
 
 #include <cupola/cupola.hpp>
+#include <iosfwd>
+#include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -12,12 +15,32 @@
 namespace cupola {
 
 // Makes the class cupola.Engine and the operator cupola::execute_engine known to libtorch. Linking Cupola::torch calls
-// it before main. Any thread may call it again.
+// it before main. Any thread may call it again. Where the bridge was built for another libtorch, it logs an error
+// instead.
 CUPOLA_TORCH_API void register_with_torch();
+
+// A compiled module's results are not the original's.
+class AccuracyError : public Error {
+ public:
+  explicit AccuracyError(const std::string& message) : Error(CUPOLA_INTERNAL_ERROR, message) {}
+};
 
 class CUPOLA_TORCH_API DataType {
  public:
-  enum Value : int8_t { kLong, kDouble, kFloat, kHalf, kChar, kInt, kBool, kBFloat16, kUnknown };
+  enum Value : int8_t {
+    kLong,
+    kDouble,
+    kFloat,
+    kHalf,
+    kChar,
+    kInt,
+    kBool,
+    kBFloat16,
+    kByte,
+    kShort,
+    kFloat8,
+    kUnknown
+  };
 
   constexpr DataType(Value value = kUnknown) : value_(value) {}
   DataType(c10::ScalarType type);
@@ -86,8 +109,14 @@ struct CUPOLA_TORCH_API Input : torch::CustomClassHolder {
   std::vector<int64_t> min_shape, opt_shape, max_shape;
   DataType dtype;
   TensorFormat format;
-  Domain tensor_domain;  // [low, high) of the example on which the compiler runs the model
+  Domain tensor_domain;  // [low, high) of the random example on which the compiler runs the model
+  at::Tensor example;    // if set, it serves instead wherever its shape does
+  std::string name;      // of the engine's input, where it is not to be the argument's
 };
+
+CUPOLA_TORCH_API std::ostream& operator<<(std::ostream& out, const DataType& type);
+CUPOLA_TORCH_API std::ostream& operator<<(std::ostream& out, const TensorFormat& format);
+CUPOLA_TORCH_API std::ostream& operator<<(std::ostream& out, const Input& input);
 
 struct GraphInputs {
   c10::IValue input_signature;  // a tuple of the arguments: Inputs or example tensors, nested in tuples and lists
@@ -143,6 +172,11 @@ struct CompileSpec {
   std::vector<std::string> torch_executed_ops;
   std::vector<std::string> torch_executed_modules;
   const void* ptq_calibrator = nullptr;  // INT8 is not available, so any other value is an error
+
+  // These are Cupola's own.
+  bool check = true;                 // compare the result with the original, on inputs of the spec
+  std::optional<double> atol, rtol;  // if either is set, no element may differ by more than atol + rtol * the largest
+  std::map<std::string, std::string> settings;  // any setting by its name, as JSON; it overrides a field
 
  private:
   template <class Shapes>
