@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -55,11 +56,13 @@ class Page(html.parser.HTMLParser):
 
 def in_a_browser(path):
     """The document once its script has run."""
-    if shutil.which("chromium") is None:
-        pytest.skip("needs chromium")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    # Chromium calls home and probes the network by itself, so it gets none.
+    offline = ["unshare", "--net", "--map-root-user"]
+    if shutil.which("chromium") is None or subprocess.run([*offline, "true"], check=False).returncode != 0:
+        pytest.skip("needs chromium, and the right to make a network namespace")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ^NOTFOUND"]
     options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={path.parent / 'browser'}", *quiet]
-    return Page(execute("chromium", *options, "--dump-dom", path.as_uri(), timeout=300).stdout)
+    return Page(execute(*offline, "chromium", *options, "--dump-dom", path.as_uri(), timeout=300).stdout)
 
 
 @pytest.fixture(scope="module")
@@ -97,8 +100,9 @@ def test_a_browser_draws_what_fell_back_with_names_as_text(tmp_path):
     program = export(tmp_path / "partly.pt2", Named(partly=True), torch.eye(4))
     execute(COMMAND, "inspect", program, "--backend", "cpu", "--mbs", "1", "--html", tmp_path / "page.html")
     page = in_a_browser(tmp_path / "page.html")
-    assert {"PyTorch: aten.linalg_inv.default", "Engine 2: 1 group", NAME} <= set(page.texts)
+    assert {"PyTorch: aten.linalg_inv.default", "1 operator left to PyTorch", NAME} <= set(page.texts)
     assert (page.count("img"), page.count("script")) == (0, 2) and page.count("circle") >= 3
+    assert page.count("button") == len(page.report["engines"]) == 2
 
 
 def test_python_draws_a_page_too(tmp_path):
