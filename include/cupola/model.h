@@ -36,6 +36,11 @@ CUPOLA_API cupola_status cupola_engine_refit_copy(const cupola_engine* engine, c
 /* The same method on the same weights, with state of its own, which has its first values. */
 CUPOLA_API cupola_status cupola_engine_new_sequence(const cupola_engine* engine, cupola_engine** sequence);
 
+/* Nonzero where the model draws random numbers. They follow from a count of calls, which is part of the state. */
+CUPOLA_API int32_t cupola_engine_is_random(const cupola_engine* engine);
+/* Makes the numbers of later calls follow from `seed`. It waits for `stream`, and for the sequence's earlier calls. */
+CUPOLA_API cupola_status cupola_engine_seed(const cupola_engine* engine, uint64_t seed, void* stream);
+
 /* ---- Methods. */
 
 typedef struct cupola_method {

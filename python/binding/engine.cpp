@@ -1,5 +1,6 @@
 #include "engine.hpp"
 
+#include <cupola/model.h>
 #include <cupola/report.h>
 #include <nanobind/stl/vector.h>
 
@@ -158,6 +159,11 @@ std::string Engine::profile(const nb::tuple& inputs) const {
   return collect([&](auto write, void* user) {
     return cupola_engine_profile(handle(), views.data(), views.size(), stream, write, user);
   });
+}
+
+void Engine::seed(uint64_t value) const {
+  void* const stream = torch_.current_stream(device_);
+  check_unlocked([&] { return cupola_engine_seed(handle(), value, stream); });
 }
 
 nb::list Engine::describe(const std::vector<Port>& ports) {

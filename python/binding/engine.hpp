@@ -20,6 +20,7 @@ class Engine {
   void synchronize() const;
   // As cupola_engine_profile.
   std::string profile(const nb::tuple& inputs) const;
+  void seed(uint64_t value) const;
 
   const cupola_engine* handle() const { return engine_.get(); }
   nb::object device() const { return device_object_; }

@@ -3,6 +3,7 @@
 #include <cupola/partition.h>
 #include <cupola/precision.h>
 #include <cupola/process.h>
+#include <cupola/ranges.h>
 #include <cupola/report.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -110,6 +111,25 @@ class Program {
     return new Engine(engine);
   }
 
+  void add_profile(const std::vector<Shape>& shapes) {
+    std::vector<cupola_input_spec> specs;
+    specs.reserve(shapes.size());
+    for (const Shape& shape : shapes) {
+      specs.push_back({sizeof(cupola_input_spec), nullptr, static_cast<int32_t>(shape.size()), nullptr, shape.data()});
+    }
+    check(cupola_program_add_profile(program_.get(), specs.data(), specs.size()));
+  }
+
+  std::string find_gap() const {
+    return collect([&](auto write, void* user) {
+      return cupola_program_find_gap(program_.get(), specs_.data(), specs_.size(), write, user);
+    });
+  }
+
+  void add_export(const Program& other) {
+    check_unlocked([&] { return cupola_program_add_export(program_.get(), other.program_.get()); });
+  }
+
   std::string partition(bool is_fragment) {
     const cupola_compile_options options = this->options();
     cupola_partition* partition = nullptr;
@@ -176,6 +196,8 @@ void bind_engine(nb::module_& module) {
       .def("check_shapes", &Engine::check_shapes)
       .def("profile", &Engine::profile)
       .def("synchronize", &Engine::synchronize)
+      .def("seed", &Engine::seed)
+      .def_prop_ro("is_random", [](const Engine& self) { return cupola_engine_is_random(self.handle()) != 0; })
       .def_prop_ro("device", &Engine::device)
       .def_prop_ro("inputs", &Engine::inputs)
       .def_prop_ro("outputs", &Engine::outputs)
@@ -225,6 +247,9 @@ void bind(nb::module_& module) {
            nb::arg("sibling").none() = nb::none(), nb::keep_alive<1, 5>())
       .def("compile", &Program::compile, nb::arg("metadata"), nb::arg("progress"), nb::arg("step") = -1)
       .def_prop_ro("handle", [](const Program& self) { return nb::capsule(self.handle()); })
+      .def("add_profile", &Program::add_profile)
+      .def("find_gap", &Program::find_gap)
+      .def("add_export", &Program::add_export)
       .def("partition", &Program::partition)
       .def("inspect", &Program::inspect)
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);

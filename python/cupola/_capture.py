@@ -1,20 +1,34 @@
 """Exports a model, and writes the export in the form that the core reads."""
 
 import contextlib
+import copy
+import dataclasses
 import keyword
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _caches, _eager, _guards, _recurrent, _trees, logging
+from cupola import _caches, _detection, _eager, _encoders, _guards, _haste, _recurrent, _trees, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
 
+# An export changes parts of PyTorch for a while, and two at once would not put them back.
+_ONE_AT_A_TIME = threading.RLock()
+
 
 def trace(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
-    program = _export_somehow(model, examples)
+    try:
+        program = _export_somehow(model, examples)
+    except UnsupportedError as error:
+        if "specialized it to be a constant" not in str(error):
+            raise
+        # The model has a branch for the optimal size alone, which a later export can cover.
+        examples = _tuned_at(examples, [spec.max_shape for spec in examples.tensor_specs])
+        program = _export_somehow(model, examples)
     training = any(module.training for module in model.modules())
     if training and _code_of(program) != _code_of(_export_somehow(model, examples, in_eval_mode=True)):
         raise InvalidArgumentError("the model is in training mode, which changes its result: call model.eval() first")
@@ -42,14 +56,34 @@ def _name_inputs(program: ExportedProgram, specs: list[Input | None]) -> None:
         program.graph_module.recompile()
 
 
-def _export_somehow(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = False) -> ExportedProgram:
+def trace_branch(model: torch.nn.Module, examples: Examples, shapes: Sequence[Sequence[int]]) -> ExportedProgram:
+    """Exports what the model does at these shapes, for as much of the ranges as it does the same."""
+    examples = _tuned_at(examples, shapes)
+    for spec in examples.tensor_specs:
+        spec.min_shape, spec.max_shape = (
+            tuple(size if size < 2 else max(end, 1) for size, end in zip(spec.opt_shape, ends, strict=True))
+            for ends in (spec.min_shape, spec.max_shape)
+        )
+    return _export_somehow(model, examples, kind=torch.export.Dim.AUTO)
+
+
+def _tuned_at(examples: Examples, shapes: Sequence[Sequence[int]]) -> Examples:
+    moved = dataclasses.replace(examples, specs=list(map(copy.copy, examples.specs)))
+    for spec, shape in zip(moved.tensor_specs, shapes, strict=True):
+        spec.opt_shape = tuple(shape)
+    return moved
+
+
+def _export_somehow(
+    model: torch.nn.Module, examples: Examples, in_eval_mode: bool = False, kind: Any = torch.export.Dim.DYNAMIC
+) -> ExportedProgram:
     try:
-        return _export(model, examples, in_eval_mode)
+        return _export(model, examples, in_eval_mode, kind)
     except UnsupportedError as error:
         if "data-dependent" not in str(error) or not any(spec.dynamic_axes for spec in examples.tensor_specs):
             raise
     with _guards.exact_slices():
-        return _export(model, examples, in_eval_mode)
+        return _export(model, examples, in_eval_mode, kind)
 
 
 def _code_of(program: ExportedProgram) -> list[Any]:
@@ -68,32 +102,41 @@ def _traced_shape(spec: Input) -> list[int]:
     return [max(size, min(2, high)) for size, high in zip(spec.opt_shape, spec.max_shape, strict=True)]
 
 
-def _dynamic_shapes(examples: Examples, inputs: _eager.Inputs) -> torch.export.ShapesCollection | None:
+def _dynamic_shapes(examples: Examples, inputs: _eager.Inputs, kind: Any) -> torch.export.ShapesCollection | None:
     if not any(spec.dynamic_axes for spec in examples.tensor_specs):
         return None
-    shared: dict[str, Any] = {}
     shapes = torch.export.ShapesCollection()
     for tensor, spec in zip(_eager.tensors_in(inputs), examples.tensor_specs, strict=True):
-        axes = {}
-        for axis in spec.dynamic_axes:
-            low, high, label = spec.min_shape[axis], spec.max_shape[axis], spec.shared_dims.get(axis)
-            if label is None:
-                axes[axis] = torch.export.Dim.DYNAMIC(min=low, max=high)
-                continue
-            axes[axis] = shared.setdefault(label, torch.export.Dim(f"shared_{len(shared)}", min=low, max=high))
-            if (axes[axis].min, axes[axis].max) != (low, high):
-                raise InvalidArgumentError(f"the axes that share the size '{label}' have different ranges")
-        shapes[tensor] = axes
+        shapes[tensor] = {axis: kind(min=spec.min_shape[axis], max=spec.max_shape[axis]) for axis in spec.dynamic_axes}
     return shapes
 
 
-def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool = False) -> ExportedProgram:
+def _tie_shared_sizes(model: torch.nn.Module, specs: list[Input]) -> None:
+    """A named Dim would tie them too, but export then refuses a model that has any condition on that size."""
+    axes = [(spec.shared_dims.get(axis), index, axis) for index, spec in enumerate(specs) for axis in spec.dynamic_axes]
+    first = {label: (index, axis) for label, index, axis in reversed(axes)}
+    ties = [(label, (index, axis), first[label]) for label, index, axis in axes if label is not None]
+    for label, *pair in ties:
+        if len({(specs[i].min_shape[a], specs[i].opt_shape[a], specs[i].max_shape[a]) for i, a in pair}) > 1:
+            raise InvalidArgumentError(f"the axes that share the size '{label}' have different ranges")
+
+    def tie(_: Any, args: Any, kwargs: Any) -> None:
+        tensors = _eager.tensors_in((args, kwargs))
+        for _, (index, axis), (other, other_axis) in ties:
+            torch._check(tensors[index].shape[axis] == tensors[other].shape[other_axis])
+
+    if ties:
+        model.register_forward_pre_hook(tie, with_kwargs=True, prepend=True)
+
+
+def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool, kind: Any) -> ExportedProgram:
     # Tracing runs forward's Python, which may set attributes, so it gets a copy that shares the tensors.
     model = _eager.replica(model, lambda tensor: tensor)
     if in_eval_mode:
         model.eval()
     inputs = examples.where(_traced_shape)
-    shapes = _dynamic_shapes(examples, inputs)
+    shapes = _dynamic_shapes(examples, inputs, kind)
+    _tie_shared_sizes(model, examples.tensor_specs)
     guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
     with guards, _caches.watching(model) as updates:
         program = export_call(model, inputs, shapes, examples.device.type)
@@ -108,13 +151,22 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
         model.forward = torch.autocast(kind, torch.get_autocast_dtype(kind))(model.forward)
 
     args, kwargs = inputs
-    with torch.no_grad(), torch.autocast(kind, enabled=False), _recurrent.whole_layers():
+    with (
+        _ONE_AT_A_TIME,
+        _haste.exporting(),
+        torch.no_grad(),
+        torch.autocast(kind, enabled=False),
+        _recurrent.whole_layers(),
+        _detection.any_number_of_boxes(),
+        _encoders.as_in_inference(),
+    ):
         try:
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
         except Exception as error:
             raise UnsupportedError(f"torch.export cannot capture the model: {error}") from error
 
 
+@_haste.serialising()
 def serialise(program: ExportedProgram) -> dict[str, Any]:
     """What a .pt2 file holds as its model's JSON. PyTorch's own entry point would also pickle every weight."""
     from torch._export.serde import schema, serialize

@@ -52,6 +52,7 @@ def check_range(job: Job, engine: _native.Engine) -> None:
         raise UnsupportedError(
             f"the model's export does not cover the {end} {asked} ({reason}); "
             f"the nearest that it covers is {_nearest_covered(engine, asked, best)}"
+            + (f". Exporting it again failed {job.branches.obstacle}" if job.branches.obstacle else "")
         )
 
 
@@ -90,7 +91,8 @@ class _SecondCall(_WithInputs):
 def _call(function: Callable[..., Any], engine: _native.Engine, inputs: _eager.Inputs, home: torch.device) -> Any:
     """Runs the engine on copies of `inputs` and brings the result home. The engine's state is left as it began."""
     args, kwargs = _eager.copy_inputs(inputs, lambda tensor: tensor.to(engine.device, copy=True))
-    result = function(*args, **kwargs)
+    with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
+        result = function(*args, **kwargs)
     engine.synchronize()
     engine.reset_state()
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(home), result)
@@ -120,7 +122,7 @@ def _lowered(job: Job, engine: _native.Engine) -> list[dict[str, Any]]:
 def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> None:
     engine = compiled._engine
     model: Callable[..., Any] = job.program.module() if job.model is None else job.model
-    corners: Sequence[Shapes] = _shapes(job, engine)
+    corners: Sequence[Shapes] = [*_shapes(job, engine), *(shapes for shapes, _ in job.branches.exports)]
     if job.data.is_calibration:
         job = dataclasses.replace(job, examples=job.data.as_examples(job.examples, 0))
     if _check_lowered.is_quantised(reports := _lowered(job, engine)):

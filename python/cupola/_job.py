@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _calibration, _capture, _eager, _examples, _native, _settings, _trees
+from cupola import _calibration, _capture, _eager, _examples, _native, _ranges, _settings, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._progress import Progress
@@ -23,6 +23,7 @@ class Job:
     examples: Examples
     settings: _native.Settings
     data: _calibration.Data = dataclasses.field(default_factory=_calibration.Data)
+    branches: _ranges.Branches = dataclasses.field(default_factory=_ranges.Branches)
 
     @classmethod
     def of(cls, source: object, given: _eager.Inputs | None, settings: Mapping[str, Any]) -> "Job":
@@ -65,15 +66,25 @@ class Job:
 
         `sibling` is that of another of the model's methods, whose parameters and buffers it shares.
         """
+        if document is not None or not any(spec and spec.dynamic_axes for spec in self.declared()):
+            return self._read(document or _capture.serialise(self.program), self.program, sibling)
+        if self.model is None:
+            native = self._read(_capture.serialise(self.program), self.program, sibling)
+        else:
+            native = self.branches.cover(self.model, self.program, self.examples, self._read, sibling)
+        _ranges.add_profiles(native, self.examples.tensor_specs)
+        return native
+
+    def _read(self, document: dict[str, Any], program: ExportedProgram, sibling: _native.Program | None) -> _native.Program:
         specs = []
         for spec, declared in zip(self.examples.tensor_specs, self.declared(), strict=True):
             low, best, high = (spec.min_shape, spec.opt_shape, spec.max_shape) if declared else ((), (), ())
             specs.append((low, best, high, spec.format != torch.contiguous_format))
-        text = json.dumps(document or _capture.serialise(self.program), allow_nan=False)
+        text = json.dumps(document, allow_nan=False)
         # The core has no complex type, and leaves what uses such a weight to PyTorch.
-        weights = {k: t for k, t in _capture.weights_of(self.program).items() if not t.is_complex()}
+        weights = {k: t for k, t in _capture.weights_of(program).items() if not t.is_complex()}
         if sibling is not None:
-            weights = {name: tensor for name, tensor in weights.items() if name not in self.program.state_dict}
+            weights = {name: tensor for name, tensor in weights.items() if name not in program.state_dict}
         return _native.Program(text.encode(), _capture.readable(weights), specs, self.settings, sibling)
 
     def build(

@@ -7,21 +7,24 @@ from typing import Any
 
 import torch
 
-from cupola import _caches, _native, _pickling, _reports, _settings, _weights
+from cupola import _caches, _native, _pickling, _random, _reports, _settings, _weights
 from cupola._errors import UnsupportedError
 from cupola._signature import Signature
 
 
 def runner(engine: _native.Engine) -> Callable[[tuple[torch.Tensor, ...]], list[torch.Tensor]]:
     written = [index for index, port in enumerate(engine.inputs) if port["written"]]
+    is_random = getattr(engine, "is_random", False)
 
     def run_and_mark(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+        if is_random:
+            _random.seed_from_pytorch(engine)
         outputs = engine.run(tensors)
         # Autograd must know, or it would differentiate through values that have since been overwritten.
         torch.autograd.graph.increment_version([tensors[index] for index in written])
         return outputs
 
-    return run_and_mark if written else engine.run
+    return run_and_mark if written or is_random else engine.run
 
 
 class CompiledModule(torch.nn.Module):

@@ -71,6 +71,8 @@ class Input:
 
     `dtype` defaults to the type of the model's weights. `tensor_domain` is the half-open interval that made-up
     examples are drawn from. `shared_dims` maps axes to names; axes of one name always have the same size.
+    `profiles` are several ranges, each with those three shapes. The engine takes every size from the least to the
+    greatest, and is tuned at each one's `opt_shape`.
     """
 
     def __init__(
@@ -85,7 +87,18 @@ class Input:
         name: str = "",
         tensor_domain: tuple[float, float] = (0, 2),
         shared_dims: Mapping[int, str] | None = None,
+        profiles: Sequence[Any] | Mapping[Any, Any] | None = None,
     ) -> None:
+        each = [_profile(given) for given in (profiles.values() if isinstance(profiles, Mapping) else profiles or ())]
+        if each:
+            if any(given is not None for given in (shape, min_shape, opt_shape, max_shape)):
+                raise InvalidArgumentError("Input takes either profiles or shapes, not both")
+            if len({len(profile.opt_shape) for profile in each}) > 1:
+                raise InvalidArgumentError("Input's profiles must all have one rank")
+            min_shape = [min(sizes) for sizes in zip(*(profile.min_shape for profile in each), strict=True)]
+            max_shape = [max(sizes) for sizes in zip(*(profile.max_shape for profile in each), strict=True)]
+            opt_shape = each[0].opt_shape
+        self.profiles: list[tuple[int, ...]] = [profile.opt_shape for profile in each]
         ranged = [given for given in (min_shape, opt_shape, max_shape) if given is not None]
         if len(ranged) != (3 if shape is None else 0):
             raise InvalidArgumentError("Input takes either a shape, or all of min_shape, opt_shape and max_shape")
@@ -141,3 +154,14 @@ class Input:
     def __repr__(self) -> str:
         shapes = f"min_shape={self.min_shape}, opt_shape={self.opt_shape}, max_shape={self.max_shape}"
         return f"Input({shapes if self.dynamic_axes else self.opt_shape}, dtype={self.dtype})"
+
+
+def _profile(given: Any) -> Input:
+    """From an Input, a (min, opt, max) triple, or a mapping whose keys are those words with or without "_shape"."""
+    if isinstance(given, Input):
+        return given
+    if isinstance(given, Mapping):
+        given = [given.get(f"{key}_shape", given.get(key)) for key in ("min", "opt", "max")]
+    if not isinstance(given, Sequence) or len(given) != 3 or not all(isinstance(part, Sequence) for part in given):
+        raise InvalidArgumentError("each of Input's profiles needs a min_shape, an opt_shape and a max_shape")
+    return Input(min_shape=given[0], opt_shape=given[1], max_shape=given[2])

@@ -7,6 +7,7 @@
 #include "api/buffer_report.hpp"
 #include "ir/error.hpp"
 #include "lower/lower.hpp"
+#include "plan/sized_kernel.hpp"
 #include "platform/cache.hpp"
 #include "platform/parallel.hpp"
 #include "platform/shared_library.hpp"
@@ -33,6 +34,7 @@ void add_sizes(Json& report, const std::vector<Symbol>& symbols, const std::vect
   for (const auto& [name, min, max, hint, profiles] : symbols) {
     report["sizes"].push_back(
         {{"name", name}, {"min", min}, {"opt", hint}, {"max", max < kUnbounded ? Json(max) : Json()}});
+    if (!profiles.empty()) report["sizes"].back()["profiles"] = profiles;
   }
   for (const Guard& guard : guards) report["guards"].push_back(guard.text);
 }
@@ -118,6 +120,7 @@ std::string engine_report(const Engine& engine) {
   add_signature(report, blueprint.graph);
   for (const auto& [fingerprint, tuned] : blueprint.plans) report["plans"].push_back(fingerprint);
 
+  report["branches"] = plan.branches().size();
   report["groups"] = Json::array();
   for (size_t i = 0; i < plan.steps().size(); ++i) {
     if (!plan.steps()[i].kernel) continue;
@@ -127,6 +130,11 @@ std::string engine_report(const Engine& engine) {
                                 {"modules", step.modules},
                                 {"tactic", plan.steps()[i].tactic},
                                 {"seconds", seconds > 0 ? Json(seconds) : Json()}});
+    if (const auto* sized = dynamic_cast<const SizedKernel*>(plan.steps()[i].kernel.get())) {
+      for (const SizedKernel::Part& part : sized->parts()) {
+        report["groups"].back()["tactics_by_size"].push_back({{"sizes", part.extents}, {"tactic", part.tactic}});
+      }
+    }
   }
   add_buffers(report, blueprint.graph, plan);
 

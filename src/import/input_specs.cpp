@@ -5,6 +5,8 @@
 
 #include "import/aten_graph.hpp"
 #include "import/size_math.hpp"
+#include "import/size_ranges.hpp"
+#include "ir/alternatives.hpp"
 #include "ir/error.hpp"
 
 namespace cupola::aten {
@@ -20,7 +22,6 @@ std::string describe(int64_t least, int64_t most) {
   return least == most ? fmt::format("{}", least) : fmt::format("{} to {}", least, most);
 }
 
-// torch.export allows a size to be a constant, or scale * symbol + offset.
 void request_size(const Input& input, size_t axis, Request asked, std::map<int, Request>& requests) {
   const Expr& size = input.shape[axis];
   const auto refuse = [&](std::string_view why) {
@@ -32,18 +33,14 @@ void request_size(const Input& input, size_t axis, Request asked, std::map<int, 
     refuse(fmt::format("the model was exported for {}; export it again with these sizes",
                        describe(size.range().min, size.range().max)));
   }
-  if (size.is_constant()) return;
-  const Expr::Term& term = size.terms()[0];
-  if (size.terms().size() > 1 || term.factors.size() > 1 || term.factors[0]->kind != Atom::Kind::Symbol ||
-      term.coefficient < 0) {
-    return;  // it follows from other sizes
-  }
+  const std::optional<LinearSize> linear = LinearSize::of(size);
+  if (!linear) return;  // it is fixed, or follows from other sizes
   const auto solve = [&](int64_t value) {
-    if ((value - size.offset()) % term.coefficient != 0) refuse(fmt::format("it must be {}", to_string(size)));
-    return (value - size.offset()) / term.coefficient;
+    if ((value - linear->offset) % linear->scale != 0) refuse(fmt::format("it must be {}", to_string(size)));
+    return linear->solve(value);
   };
   const Request solved{solve(asked.min), solve(asked.opt), solve(asked.max)};
-  if (requests.emplace(term.factors[0]->id, solved).first->second != solved) {
+  if (requests.emplace(linear->symbol, solved).first->second != solved) {
     refuse("it is tied to another axis, whose spec differs");
   }
 }
@@ -72,31 +69,43 @@ void apply_spec(Input& input, const InputSpec& spec, std::map<int, Request>& req
   }
 }
 
-void narrow_symbols(Program& program, const std::map<int, Request>& requests) {
+// Keeps one of a model's branches to the ranges in `asked`, and drops the symbols that those fix. The hints are those
+// asked for where `takes_hints`. Gives what stands in the way, if anything does.
+std::optional<std::string> narrow(Program& program, const std::vector<Symbol>& asked, bool takes_hints) {
+  std::vector<Symbol> kept;
   std::vector<Expr> replacements;
-  for (Symbol symbol : std::exchange(program.symbols, {})) {
-    if (const auto found = requests.find(static_cast<int>(replacements.size())); found != requests.end()) {
-      symbol = {symbol.name, found->second.min, found->second.max, found->second.opt};
-    }
-    const int id = static_cast<int>(program.symbols.size());
-    replacements.push_back(symbol.min == symbol.max ? symbol.min : Expr::symbol(id, symbol.min, symbol.max));
-    if (symbol.min != symbol.max) program.symbols.push_back(std::move(symbol));
+  for (size_t id = 0; id < asked.size(); ++id) {
+    Symbol symbol = program.symbols[id];
+    symbol.min = std::max(symbol.min, asked[id].min);
+    symbol.max = std::min(symbol.max, asked[id].max);
+    if (symbol.min > symbol.max) return symbol.name + " has another range";
+    symbol.hint = std::clamp(takes_hints ? asked[id].hint : symbol.hint, symbol.min, symbol.max);
+    const int new_id = static_cast<int>(kept.size());
+    replacements.push_back(symbol.min == symbol.max ? symbol.min : Expr::symbol(new_id, symbol.min, symbol.max));
+    if (asked[id].min != asked[id].max) kept.push_back(std::move(symbol));
   }
-  const auto narrowed = [&](const Expr& size) {
-    return substitute(size, [&](const Atom& atom) { return std::optional(replacements[atom.id]); });
-  };
-  for (Input& input : program.inputs) {
-    for (Expr& size : input.shape) size = narrowed(size);
-  }
-  std::vector<int64_t> hints;
-  for (const Symbol& symbol : program.symbols) hints.push_back(symbol.hint);
+  replace_symbols(program, replacements, kept);
+  const std::vector<int64_t> hints = hints_of(kept);
   for (const Guard& guard : std::exchange(program.guards, {})) {
-    const Expr broken = narrowed(guard.must_be_zero);
-    if (evaluate(broken, hints) != 0) {
-      fail(ErrorKind::InvalidArgument, "the model was exported for sizes where {}, and the input specs break that",
-           guard.text);
-    }
-    add_guard(program.guards, 1 - broken, guard.text);
+    if (evaluate(guard.must_be_zero, hints) != 0) return guard.text;
+    add_guard(program.guards, 1 - guard.must_be_zero, guard.text);
+  }
+  return std::nullopt;
+}
+
+void narrow_symbols(Program& program, const std::map<int, Request>& requests) {
+  std::vector<Symbol> asked = program.symbols;
+  for (const auto& [id, request] : requests) asked[id] = {asked[id].name, request.min, request.max, request.opt};
+  const std::vector<int64_t> best = hints_of(asked);
+  bool is_taken = false;
+  for (Program& other : std::exchange(program.alternatives, {})) {
+    const bool takes_hints = !admits(asked, program.guards, best) && admits(other.symbols, other.guards, best);
+    is_taken = is_taken || takes_hints;
+    if (!narrow(other, asked, takes_hints)) program.alternatives.push_back(std::move(other));
+  }
+  if (const auto obstacle = narrow(program, asked, !is_taken)) {
+    fail(ErrorKind::InvalidArgument, "the model was exported for sizes where {}, and the input specs break that",
+         *obstacle);
   }
 }
 
@@ -114,6 +123,13 @@ void apply_input_specs(Program& program, const std::vector<InputSpec>& specs) {
   }
   std::map<int, Request> requests;
   for (size_t i = 0; i < specs.size(); ++i) apply_spec(*tensors[i], specs[i], requests);
+  for (Program& other : program.alternatives) {
+    for (size_t i = 0; i < other.inputs.size(); ++i) {
+      other.inputs[i].dtype = program.inputs[i].dtype;
+      other.inputs[i].converted_to = program.inputs[i].converted_to;
+      other.inputs[i].order = program.inputs[i].order;
+    }
+  }
   narrow_symbols(program, requests);
 }
 

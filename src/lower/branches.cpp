@@ -1,4 +1,6 @@
 // torch.cond. Both branches are computed, and the condition selects between their results.
+#include <algorithm>
+
 #include "lower/interpreter.hpp"
 
 namespace cupola::lowering {
@@ -54,7 +56,7 @@ std::optional<Item> Interpreter::run_branches(const aten::Node& node, const Scop
     }
     const Value taken = side == 0 ? condition : ~condition;
     const NodeId first = builder_.graph().size();
-    const size_t symbols = builder_.graph().symbols.size();
+    const size_t symbols = builder_.graph().symbols.size(), asserted = assertions_.size();
     run(inner);
     if (!inner.lost.empty()) return std::nullopt;
     if (builder_.graph().symbols.size() > symbols) {
@@ -65,7 +67,12 @@ std::optional<Item> Interpreter::run_branches(const aten::Node& node, const Scop
       if (!item.is_tensor()) fail(ErrorKind::Unsupported, "a branch returns something that is not a tensor");
       results[side].push_back(item.read());
     }
+    // Its assertions go along with its results, and hold wherever it is not taken.
+    const size_t returned = results[side].size();
+    for (const Value holds : std::span(assertions_).subspan(asserted)) results[side].push_back(holds | ~taken);
     disarm_indices(results[side], first, taken);
+    std::ranges::copy(std::span(results[side]).subspan(returned), std::span(assertions_).subspan(asserted).begin());
+    results[side].resize(returned);
   }
 
   builder_.set_module(node.module);

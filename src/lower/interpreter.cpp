@@ -220,6 +220,7 @@ void Interpreter::run_operator(const aten::Node& node, Scope& scope) {
   const TensorRef target = call.has("out") ? call.alias("out") : match.in_place ? call.alias() : nullptr;
   if (autocast_ && !target) apply_autocast(call, *autocast_, device_);
   Item result = match.op->lower(call);
+  if (match.name.starts_with("_assert") && result.get<Value>()) assertions_.push_back(*result.get<Value>());
   if (device_ == "cpu") result = with_divisor_checked(call, std::move(result));
   if (match.copies || changes_device(node, scope.body)) result = copied(result);
   if (target) write_result(target, result, call.has("out") || match.name.starts_with("resize"));

@@ -35,6 +35,8 @@ class Interpreter {
   const std::vector<UnsupportedNode>& failures() const { return failures_; }
   // The count of calls that random operators draw from, as an Input node. Empty where there are none.
   Value random_state() const { return random_state_; }
+  // The conditions, on the contents of tensors, that the model asserts. Each is a 0-d Bool.
+  const std::vector<Value>& assertions() const { return assertions_; }
 
  private:
   void run_operator(const aten::Node& node, Scope& scope);
@@ -49,6 +51,7 @@ class Interpreter {
   std::optional<DType> autocast_;
   Value random_state_;
   int64_t random_uses_ = 0;
+  std::vector<Value> assertions_;
   std::vector<UnsupportedNode> failures_;
 };
 

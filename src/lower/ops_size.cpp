@@ -1,4 +1,6 @@
 // Sizes, Python's arithmetic on numbers, and assertions.
+#include <algorithm>
+
 #include "lower/table.hpp"
 
 namespace cupola::lowering {
@@ -27,11 +29,20 @@ Item item_of(Call& c) {
   return Number{dtype, std::nullopt, std::nullopt, cast(x, dtype)};
 }
 
-// A condition on sizes becomes a guard. One on the contents of a tensor is not checked.
+// The interpreter collects the condition that this gives.
+Value assert_contents(Call& c, Value condition) {
+  std::vector<std::string>& messages = c.builder().graph().assertions;
+  const std::string message = c.text("assert_msg", "");
+  if (std::ranges::count(messages, message) == 0) messages.push_back(message);
+  return reshape(conform(flattened(cast(condition, DType::Bool)), {1}), {});
+}
+
+// A condition on sizes becomes a guard.
 Item assert_scalar(Call& c) {
-  if (const auto& exact = c["self"].number().exact) {
-    aten::add_guard(c.builder().graph().guards, 1 - is_equal(exact->numerator, 0), c.text("assert_msg", "a condition"));
-  }
+  const Number& condition = c["self"].number();
+  if (!condition.exact) return assert_contents(c, condition.to_value(c.builder(), DType::Bool));
+  aten::add_guard(c.builder().graph().guards, 1 - is_equal(condition.exact->numerator, 0),
+                  c.text("assert_msg", "a condition"));
   return {};
 }
 
@@ -67,7 +78,7 @@ constexpr Operator kOperators[] = {
      "a|x,b,t,f", python_operator},
     {"_assert_scalar", "self,assert_msg", assert_scalar},
     {"sym_constrain_range sym_constrain_range_for_size", "size,min,max", constrain_range},
-    {"_assert_async", "self,assert_msg", nothing},
+    {"_assert_async", "self,assert_msg", [](Call& c) { return assert_contents(c, c.self()); }},
     {"_assert_tensor_metadata", "a,size,stride,dtype", nothing},
 };
 

@@ -233,8 +233,9 @@ class Surveyor {
     facts.reason = graph_.symbols.size() > symbols ? std::string(kDependsOnData) : obstacle(interpreter, scope, facts);
     if (!facts.reason.empty()) return note_unknown(node, facts);
 
-    const bool needs_data = std::ranges::any_of(
-        guards, [&](const Guard& guard) { return uses_later_symbol(guard.must_be_zero, program_.symbols.size()); });
+    const bool needs_data = !interpreter.assertions().empty() || std::ranges::any_of(guards, [&](const Guard& guard) {
+      return uses_later_symbol(guard.must_be_zero, program_.symbols.size());
+    });
     facts.writes = std::ranges::any_of(operands, &Operand::was_written);
     if (facts.results.empty() && !facts.writes && facts.operators == 0) {
       facts.role = needs_data ? Role::Deferred : Role::Dropped;
@@ -246,6 +247,8 @@ class Surveyor {
     if (needs_data && (node.op.starts_with("aten::squeeze") || std::ranges::any_of(guards, fails))) {
       facts.reason = "it has a condition on a size that only PyTorch computes";
     }
+    // An engine of a few nodes may have no result to check it with.
+    if (!interpreter.assertions().empty()) facts.reason = "it holds an assertion on the contents of a tensor";
     // Engines that each began their own sequence would draw the same numbers.
     if (interpreter.random_state()) facts.reason = "it draws random numbers, which the steps must share a source of";
     note_known(node, facts, scope, operands);

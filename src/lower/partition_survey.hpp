@@ -15,7 +15,7 @@ struct SurveyedNode {
   enum class Role : uint8_t {
     Compiled,
     Repeated,  // a view or a size, which costs nothing: every step that needs it computes it again
-    Deferred,  // an assertion on a size that depends on data: PyTorch checks it at its next turn
+    Deferred,  // an assertion that depends on data: PyTorch checks it at its next turn
     Dropped,   // an assertion that the program's guards cover
     PyTorch,
   };

@@ -24,9 +24,11 @@ constexpr Family kFamilies[] = {
     {"Joining, padding and repeating", rearranging_operators},
     {"Indexing", indexing_operators},
     {"Sizes that depend on data", counting_operators},
+    {"Detection", detection_operators},
     {"Reductions and scans", reduction_operators},
     {"Sorting and searching", sorting_operators},
     {"Matrix products", matrix_operators},
+    {"Mixtures of experts", grouped_operators},
     {"Attention", attention_operators},
     {"Convolution", convolution_operators, true},
     {"Normalisation", normalisation_operators},
@@ -43,7 +45,7 @@ struct Refusal {
 };
 
 constexpr Refusal kRefusals[] = {
-    {"_unique _unique2 unique_dim unique_consecutive bincount torchvision::nms",
+    {"_unique _unique2 unique_dim unique_consecutive bincount",
      "the size of its result depends on the contents of a tensor"},
     {"higher_order::while_loop higher_order::map_impl higher_order::scan",
      "of PyTorch's control flow operators only cond is supported"},

@@ -13,6 +13,8 @@ Operators attention_operators();
 Operators convolution_operators();
 Operators counting_operators();
 Operators creation_operators();
+Operators detection_operators();
+Operators grouped_operators();
 Operators indexing_operators();
 Operators logic_operators();
 Operators loss_operators();

@@ -83,6 +83,7 @@ Graph simplify_attention(const Graph& graph) {
     const Value q = absorb_scale(operand(x, 0), attr);
     Value k = absorb_scale(operand(x, 1), attr), v = operand(x, 2);
     group_heads(k, v);
+    attr.causal = attr.causal && k.size(1) != 1;  // every query sees the first key
     return attention(q, k, v, mask, attr);
   });
 }

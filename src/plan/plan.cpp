@@ -215,4 +215,10 @@ Plan::Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& 
                                    tuner.contests().size() + size_tuner.size(), backend.name(), phases));
 }
 
+std::vector<const Plan*> Plan::branches() const {
+  std::vector<const Plan*> all = {this};
+  for (const Plan& other : alternatives_) all.push_back(&other);
+  return all;
+}
+
 }  // namespace cupola

@@ -72,12 +72,20 @@ class Plan {
   // Lays out the arena for these values of the symbols. It compiles nothing and does not touch the device.
   Binding bind(Sizes sizes, std::optional<int> phase = {}) const { return {schedule_, steps_, sizes, phase}; }
 
+  // The plans of Graph::alternatives, in order. Add them before any thread shares this one.
+  void add_alternative(Plan plan) { alternatives_.push_back(std::move(plan)); }
+  const Plan& branch(std::optional<size_t> alternative) const {
+    return alternative ? alternatives_[*alternative] : *this;
+  }
+  std::vector<const Plan*> branches() const;  // this one first
+
  private:
   Schedule schedule_;
   std::vector<PlannedStep> steps_;
   Choices choices_;
   std::vector<Memory> constants_;
   size_t constant_bytes_ = 0;
+  std::vector<Plan> alternatives_;
 };
 
 }  // namespace cupola

@@ -178,7 +178,8 @@ Context::Prepared& Context::prepare(int phase, Stream stream) {
     return *prepared_.front();
   }
 
-  auto entry = std::make_unique<Prepared>(Prepared{phase, sizes_, plan_.bind(sizes_, phase), nullptr});
+  const Plan& plan = plan_.branch(signature_.alternative_for(sizes_));
+  auto entry = std::make_unique<Prepared>(Prepared{phase, sizes_, plan.bind(sizes_, phase), nullptr});
   if (const size_t needed = std::max<size_t>(entry->binding.arena_bytes(), 1); needed > arena_.bytes) {
     const size_t bytes = grown(arena_.bytes, needed);
     release(arena_, stream);

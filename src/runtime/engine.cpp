@@ -4,6 +4,7 @@
 #include <iterator>
 
 #include "ir/error.hpp"
+#include "plan/constant_store.hpp"
 #include "plan/evaluate.hpp"
 #include "plan/sized_kernel.hpp"
 #include "platform/cache.hpp"
@@ -23,6 +24,23 @@ void log_graph(std::string_view title, const Graph& graph) {
 
 std::string key_of(const Step& step) { return hash_text(to_string(step.group)); }
 
+Schedule schedule_of(const Graph& lowered, FuseOptions options, const Target& target, const Progress& progress) {
+  require_weights_unchanged(lowered);
+  log_graph("the lowered graph", lowered);
+  if (progress) progress("optimising", 0, 2);
+  const Graph graph = optimise(lowered, target, make_evaluator(backend_for(kHost)));
+  log_graph("the optimised graph", graph);
+  if (progress) progress("optimising", 1, 2);
+  options.norm_cores = target.normalises_in_matmul;
+  Schedule schedule = fuse(graph, options);
+  for (size_t i = 0; logs(LogLevel::Graph) && i < schedule.steps.size(); ++i) {
+    const Group& group = schedule.steps[i].group;
+    log(LogLevel::Graph, fmt::format("step {}: {}\n{}", i, describe(group), to_string(group)));
+  }
+  if (progress) progress("optimising", 2, 2);
+  return schedule;
+}
+
 }  // namespace
 
 Blueprint make_blueprint(Graph graph, const Settings& settings, std::string metadata) {
@@ -33,21 +51,7 @@ Blueprint make_blueprint(Graph graph, const Settings& settings, std::string meta
 }
 
 Schedule make_schedule(const Blueprint& blueprint, const Target& target, const Progress& progress) {
-  require_weights_unchanged(blueprint.graph);
-  log_graph("the lowered graph", blueprint.graph);
-  if (progress) progress("optimising", 0, 2);
-  const Graph graph = optimise(blueprint.graph, target, make_evaluator(backend_for(kHost)));
-  log_graph("the optimised graph", graph);
-  if (progress) progress("optimising", 1, 2);
-  FuseOptions options = blueprint.precision;
-  options.norm_cores = target.normalises_in_matmul;
-  Schedule schedule = fuse(graph, options);
-  for (size_t i = 0; logs(LogLevel::Graph) && i < schedule.steps.size(); ++i) {
-    const Group& group = schedule.steps[i].group;
-    log(LogLevel::Graph, fmt::format("step {}: {}\n{}", i, describe(group), to_string(group)));
-  }
-  if (progress) progress("optimising", 2, 2);
-  return schedule;
+  return schedule_of(blueprint.graph, blueprint.precision, target, progress);
 }
 
 Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared)
@@ -73,8 +77,6 @@ Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& pr
 Plan Engine::make_plan(const Settings& settings, const Progress& progress, ConstantStore* shared) {
   PlanOptions options;
   options.tuning = tuning_at(settings.count("optimization_level"));
-  options.symbols = blueprint_.graph.symbols;
-  options.guards = blueprint_.graph.guards;
   options.timings = static_cast<int>(settings.count("num_avg_timing_iters"));
   options.read_cache = settings.flag("reuse_cached_engines");
   options.write_cache = settings.flag("cache_built_engines");
@@ -83,25 +85,40 @@ Plan Engine::make_plan(const Settings& settings, const Progress& progress, Const
   if (settings.json("engine_cache_size") != "null") options.cache_limit = settings.count("engine_cache_size");
   options.workspace_limit = static_cast<size_t>(settings.count("workspace_size"));
   options.progress = progress;
-  options.shared_constants = shared;
+  ConstantStore of_branches;
+  options.shared_constants = shared == nullptr && !blueprint_.graph.alternatives.empty() ? &of_branches : shared;
   if (const auto tuned = blueprint_.plans.find(fingerprint_); tuned != blueprint_.plans.end()) {
     options.choices = tuned->second.choices;
     if (const auto preload = backend_entry(device_).preload_binaries) preload(tuned->second.binaries);
   } else if (!blueprint_.plans.empty()) {
     log(LogLevel::Info, fmt::format("the engine has no plan for {}, so one is being built", fingerprint_));
   }
-  return {make_schedule(blueprint_, backend_.target(), progress), backend_, blueprint_.graph.size_hints(), options};
+  const auto plan_for = [&](const Graph& graph) {
+    options.symbols = graph.symbols;
+    options.guards = graph.guards;
+    Plan plan(schedule_of(graph, blueprint_.precision, backend_.target(), progress), backend_, graph.size_hints(),
+              options);
+    if (options.shared_constants != nullptr) options.shared_constants->forget_addresses();
+    // A group that several branches have keeps one tactic, since the file holds one.
+    options.choices.insert(plan.choices().begin(), plan.choices().end());
+    return plan;
+  };
+  Plan plan = plan_for(blueprint_.graph);
+  for (const Graph& other : blueprint_.graph.alternatives) plan.add_alternative(plan_for(other));
+  return plan;
 }
 
 void Engine::record_plan() {
   TunedPlan& tuned = blueprint_.plans[fingerprint_];
-  // Older choices stay, so that weights that come back after a refit get the same kernels, and give the same bits.
-  for (const auto& [group, tactic] : plan_.choices()) tuned.choices[group] = tactic;
   std::vector<const Kernel*> kernels;
-  for (size_t i = 0; i < plan_.steps().size(); ++i) {
-    const PlannedStep& step = plan_.steps()[i];
-    if (step.kernel) std::ranges::copy(kernels_in(*step.kernel), std::back_inserter(kernels));
-    if (step.seconds > 0) tuned.seconds[key_of(plan_.schedule().steps[i])] = step.seconds;
+  for (const Plan* plan : plan_.branches()) {
+    // Older choices stay, so that weights that come back after a refit get the same kernels, and give the same bits.
+    for (const auto& [group, tactic] : plan->choices()) tuned.choices[group] = tactic;
+    for (size_t i = 0; i < plan->steps().size(); ++i) {
+      const PlannedStep& step = plan->steps()[i];
+      if (step.kernel) std::ranges::copy(kernels_in(*step.kernel), std::back_inserter(kernels));
+      if (step.seconds > 0) tuned.seconds[key_of(plan->schedule().steps[i])] = step.seconds;
+    }
   }
   if (const auto export_binaries = backend_entry(device_).export_binaries) tuned.binaries = export_binaries(kernels);
 }

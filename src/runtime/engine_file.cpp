@@ -189,6 +189,7 @@ void require_weights_unchanged(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (node.prim == Prim::Constant) require_unchanged(node.as<ConstantAttr>().tensor.data);
   }
+  for (const Graph& other : graph.alternatives) require_weights_unchanged(other);
 }
 
 void write_engine_file(const Blueprint& blueprint, const std::function<void(std::string_view)>& write) {

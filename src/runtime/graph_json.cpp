@@ -35,6 +35,8 @@ class Writer {
     for (const Guard& guard : graph.guards) {
       json["guards"].push_back({{"zero", expr(guard.must_be_zero)}, {"text", guard.text}});
     }
+    if (!graph.assertions.empty()) json["assertions"] = graph.assertions;
+    for (const Graph& other : graph.alternatives) json["alternatives"].push_back(Writer(store_blob_).write(other));
     json["atoms"] = std::move(atoms_);
     return json;
   }
@@ -187,6 +189,15 @@ class Reader {
     symbols_ = graph.symbols;
     read_computation(json, graph);
     verify(graph);
+    if (json.contains("assertions")) json.at("assertions").get_to(graph.assertions);
+    if (!json.contains("alternatives")) return graph;
+    for (const Json& each : json.at("alternatives")) {
+      require(!each.contains("alternatives"), "an alternative has alternatives");
+      const Graph& other = graph.alternatives.emplace_back(Reader(blobs_).read(each));
+      const auto is_count = [](const GraphOutput& output) { return output.symbol.has_value(); };
+      require(other.symbols.size() == graph.symbols.size() && std::ranges::none_of(other.outputs, is_count),
+              "an alternative has sizes of its own");
+    }
     return graph;
   }
 

@@ -61,6 +61,27 @@ std::string modules_that_index(const Schedule& schedule) {
   return text;
 }
 
+bool in_any_branch(const Plan& plan, bool (*holds)(const Schedule&)) {
+  return std::ranges::any_of(plan.branches(), [&](const Plan* branch) { return holds(branch->schedule()); });
+}
+
+// What a failed check may mean. An assertion is checked as one index.
+std::string causes_of_failure(const Graph& graph, const Schedule& schedule) {
+  constexpr size_t kMostQuoted = 4;
+  const std::string bad_index = "index out of range" + other_causes(schedule) + modules_that_index(schedule);
+  std::set<std::string> messages(graph.assertions.begin(), graph.assertions.end());
+  for (const Graph& other : graph.alternatives) messages.insert(other.assertions.begin(), other.assertions.end());
+  if (messages.empty()) return bad_index;
+  const auto indexes = [](const Node& node) { return node.prim == Prim::Gather || node.prim == Prim::Scatter; };
+  const bool is_certain = graph.alternatives.empty() && std::ranges::count_if(graph.nodes, indexes) == 1;
+  std::string text = (is_certain ? "" : bad_index + ", or ") + "an assertion in the model failed";
+  messages.erase("");
+  if (messages.size() > kMostQuoted) return text;
+  for (const std::string& message : messages)
+    text += fmt::format("{} \"{}\"", message == *messages.begin() ? ":" : " or", message);
+  return text;
+}
+
 }  // namespace
 
 class Runner::Loan {
@@ -89,9 +110,10 @@ Runner::Runner(const Graph& graph, const Plan& plan, const Signature& signature,
       backend_(backend),
       asynchronous_(backend.is_asynchronous()),
       state_count_(graph.inputs.size() - signature.inputs().size()),
-      checks_indices_(std::ranges::any_of(plan.schedule().steps, checks_indices)),
-      waits_for_indices_(checks_indices_ && (!asynchronous_ || bad_index_can_reach_integers(plan.schedule()))),
-      indexing_modules_(other_causes(plan.schedule()) + modules_that_index(plan.schedule())) {}
+      checks_indices_(in_any_branch(
+          plan, [](const Schedule& schedule) { return std::ranges::any_of(schedule.steps, checks_indices); })),
+      waits_for_indices_(checks_indices_ && (!asynchronous_ || in_any_branch(plan, bad_index_can_reach_integers))),
+      causes_of_failure_(causes_of_failure(graph, plan.schedule())) {}
 
 void Runner::run(std::span<const TensorRef> inputs, std::span<const TensorRef> outputs, Stream stream, State* state) {
   run_allocating(
@@ -194,7 +216,7 @@ void Runner::raise_pending_index_error() {
 }
 
 void Runner::raise_index_error(std::string_view when) const {
-  fail(ErrorKind::IndexOutOfRange, "index out of range{}{}", indexing_modules_, when);
+  fail(ErrorKind::IndexOutOfRange, "{}{}", causes_of_failure_, when);
 }
 
 }  // namespace cupola

@@ -57,7 +57,7 @@ class Runner {
 
   bool checks_indices_ = false;
   bool waits_for_indices_ = false;  // a bad index could reach an integer result, which has no NaN to show it
-  std::string indexing_modules_;
+  std::string causes_of_failure_;
 
   std::mutex pool_mutex_;
   bool inherited_index_error_ = false;

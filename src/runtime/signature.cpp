@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/alternatives.hpp"
 #include "ir/error.hpp"
 #include "platform/per_thread.hpp"
 
@@ -177,11 +178,14 @@ Sizes Signature::check_inputs(std::span<const TensorRef> inputs) const {
                                  sizes[id]));
   }
   for (size_t i = 0; i < inputs.size(); ++i) check_sizes(inputs_[i], inputs[i], sizes);
+  if (alternative_for(sizes)) return sizes;
   for (const Guard& guard : graph_.guards) {
     if (!graph_.depends_on_a_count(guard.must_be_zero)) check_guard(guard, sizes);
   }
   return sizes;
 }
+
+std::optional<size_t> Signature::alternative_for(Sizes sizes) const { return cupola::alternative_for(graph_, sizes); }
 
 void Signature::check_guard(const Guard& guard, Sizes sizes) const {
   if (evaluate(guard.must_be_zero, sizes) == 0) return;

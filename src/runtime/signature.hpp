@@ -1,6 +1,7 @@
 // What an engine takes and gives, and the checks on each call.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +36,8 @@ class Signature {
 
   // Checks all but the data, and gives each symbol's value. That is valid until this thread's next check.
   Sizes check_inputs(std::span<const TensorRef> inputs) const;
+  // Which of the graph's alternatives runs a call that has passed that check, if one does.
+  std::optional<size_t> alternative_for(Sizes sizes) const;
   // Sets the symbol of a count, and checks the conditions on it. `pending` are the counts that are still to come.
   void take_count(std::span<int64_t> sizes, int symbol, int64_t value, std::span<const Count> pending) const;
   void check_outputs(std::span<const TensorRef> outputs, Sizes sizes) const;

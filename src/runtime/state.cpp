@@ -15,6 +15,11 @@ namespace {
 
 bool is_state(const GraphInput& input) { return input.initial_state.has_value(); }
 
+bool counts_draws(const GraphInput& input) {
+  return is_state(input) && input.name == "random_state" && input.initial_state->dtype == DType::I64 &&
+         input.initial_state->shape.empty();
+}
+
 struct SharedBuffer {
   std::string name;
   Tensor given, own;
@@ -25,7 +30,7 @@ void join_random_states(std::span<Graph* const> graphs) {
   std::optional<Tensor> first;
   for (Graph* graph : graphs) {
     for (GraphInput& input : graph->inputs) {
-      if (!input.initial_state || input.name != "random_state") continue;
+      if (!counts_draws(input)) continue;
       if (!first) first = input.initial_state;
       if (have_equal_values(*first, *input.initial_state)) input.initial_state = first;
     }
@@ -74,6 +79,8 @@ NodeId claim_node(Graph& graph, std::span<const GraphInput> state, const Tensor&
 
 bool has_state(const Graph& graph) { return std::ranges::any_of(graph.inputs, is_state); }
 
+bool is_random(const Graph& graph) { return std::ranges::any_of(graph.inputs, counts_draws); }
+
 void share_state(std::span<Blueprint> methods) {
   std::vector<Graph*> graphs;
   for (Blueprint& method : methods) {
@@ -121,6 +128,15 @@ void State::reset(const Graph& graph, const std::vector<bool>& which) {
   const Turn turn(*this, nullptr);
   backend_.synchronize(nullptr);
   upload(graph, which);
+}
+
+void State::seed(const Graph& graph, uint64_t count, Stream stream) {
+  const Turn turn(*this, stream);
+  backend_.synchronize(stream);
+  const auto state = std::span(graph.inputs).last(addresses_.size());
+  for (size_t i = 0; i < state.size(); ++i) {
+    if (counts_draws(state[i])) backend_.upload(addresses_[i], &count, sizeof count);
+  }
 }
 
 void State::upload(const Graph& graph, const std::vector<bool>& which) {

@@ -18,6 +18,7 @@ struct Blueprint;
 void share_state(std::span<Blueprint> methods);
 
 bool has_state(const Graph& graph);
+bool is_random(const Graph& graph);
 
 // Threads may share it. The backend must outlive it.
 class State {
@@ -28,6 +29,8 @@ class State {
 
   // Gives the buffers the graph's first values, after the calls made so far. `which` chooses among them; empty is all.
   void reset(const Graph& graph, const std::vector<bool>& which = {});
+  // Sets the graph's count of random draws, if it has one, after the calls made so far.
+  void seed(const Graph& graph, uint64_t count, Stream stream);
 
   // One call's use of the buffers. Calls take turns on the host, and run in that order whatever their streams.
   class Turn {

@@ -151,6 +151,7 @@ FAMILIES = {
     ),
     "gpt2": (hugging_face("GPT2LMHeadModel", n_embd=64, n_layer=2, n_head=4, **_TOKENS), _TEXT),
     "llama": (hugging_face("LlamaForCausalLM", **DECODER), _TEXT),
+    "mixtral": (hugging_face("MixtralForCausalLM", num_local_experts=4, **DECODER), _TEXT),
     "qwen2": (hugging_face("Qwen2ForCausalLM", **DECODER), _TEXT),
     "qwen3": (hugging_face("Qwen3ForCausalLM", head_dim=16, **DECODER), _TEXT),
     "t5": (

@@ -48,21 +48,6 @@ def test_a_size_can_be_returned(device):
     assert_matches(fast, model, torch.randn(7, device=device))
 
 
-@pytest.mark.parametrize("check", [True, False])
-def test_a_branch_on_a_size_of_1_is_not_lost(check):
-    model = module_of(lambda x: x + 1 if x.shape[0] == 1 else x - 1)
-    with pytest.raises(cupola.CupolaError, match=r"nearest that it covers is \[\[2\]\]"):
-        cupola.compile(model, inputs=[ranged((1,), (4,), (8,))], check=check)
-
-
-def test_a_branch_inside_the_range_is_never_taken_wrongly():
-    model = module_of(lambda x: x + 1 if x.shape[0] == 5 else x - 1)
-    fast = cupola.compile(model, inputs=[ranged((2,), (4,), (8,))], device="cpu")
-    assert_matches(fast, model, torch.randn(6))
-    with pytest.raises(cupola.InvalidArgumentError, match="5"):
-        fast(torch.randn(5))
-
-
 def test_an_exports_own_range_is_kept_or_narrowed(device):
     model, x = mlp(device), torch.randn(4, 16, device=device)
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
@@ -72,6 +57,32 @@ def test_an_exports_own_range_is_kept_or_narrowed(device):
     assert_matches(narrow, model, large[:8])
     with pytest.raises(cupola.InvalidArgumentError, match="2 to 8"):
         narrow(large)
+
+
+def test_profiles_give_one_range_and_are_kept_in_the_file(device, tmp_path):
+    model = mlp(device)
+    profiles = [{"min_shape": (1, 16), "opt_shape": (1, 16), "max_shape": (4, 16)}, ((8, 16), (77, 16), (90, 16))]
+    cupola.save(cupola.compile(model, inputs=[cupola.Input(profiles=profiles)]), tmp_path / "mlp.cupola")
+    fast = cupola.load(tmp_path / "mlp.cupola", device)
+    (size,) = fast.inspect()["sizes"]
+    assert (size["min"], size["opt"], size["max"], size["profiles"]) == (1, 1, 90, [1, 77])
+    for batch in (1, 6, 77, 90):
+        assert_matches(fast, model, torch.randn(batch, 16, device=device))
+    with pytest.raises(cupola.InvalidArgumentError, match="needs a min_shape"):
+        cupola.Input(profiles=[{"min_shape": (1, 16)}])
+
+
+@pytest.mark.gpu
+def test_each_size_has_its_own_tactics_and_a_file_keeps_them(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 768), torch.nn.GELU()).eval().half().cuda()
+    fast = cupola.compile(model, inputs=[ranged((1, 256), (128, 256), (16384, 256))])
+    cupola.save(fast, tmp_path / "wide.cupola")
+    loaded = cupola.load(tmp_path / "wide.cupola")
+    tactics = [[group.get("tactics_by_size") for group in module.inspect()["groups"]] for module in (fast, loaded)]
+    assert tactics[0] == tactics[1]
+    assert len({entry["tactic"] for entry in tactics[0][0]}) > 1
+    for rows in (1, 5, 63, 129, 1000, 4097, 16384):
+        assert_matches(loaded, model, torch.randn(rows, 256, device="cuda").half())
 
 
 def test_bert_takes_any_batch_and_length(device):

@@ -79,3 +79,25 @@ def test_a_cache_that_an_engine_cannot_follow_is_refused():
         cupola.compile(model, inputs=[tokens(2, 12)(0)])
     with pytest.raises(cupola.UnsupportedError, match="does not return"):
         cupola.compile(model, kwarg_inputs={"input_ids": tokens(2, 1)(0), "past_key_values": cache, "use_cache": False})
+
+
+@pytest.mark.parametrize("mask_check", [True, False])
+def test_pytorchs_encoder_gives_what_it_does_in_inference(device, mask_check):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16), mask_check=mask_check)
+    x = torch.randn(3, 5, 16, device=device)
+    model = randomise(model, [x.cpu()]).to(device)
+    at_the_end = torch.arange(5, device=device) >= torch.tensor([[5], [3], [1]], device=device)
+    fast = cupola.compile(model, inputs=[x], kwarg_inputs={"src_key_padding_mask": at_the_end}, require_full_compilation=True)
+    for padded in (at_the_end.roll(1, 0), at_the_end.flip(1)):
+        assert_matches(fast, model, x, src_key_padding_mask=padded)
+    causal = nn.Transformer.generate_square_subsequent_mask(5, device)
+    assert_matches(cupola.compile(model, inputs=[x, causal], require_full_compilation=True), model, x, causal.T)
+
+
+def test_a_mixture_of_experts_takes_any_number_of_tokens(device):
+    model = model_of("mixtral", device)
+    spec = cupola.Input(min_shape=(2, 2), opt_shape=(2, 12), max_shape=(2, 40), dtype=torch.int64)
+    fast = cupola.compile(model, inputs=[spec], require_full_compilation=True, check=False)
+    for length in (2, 40):
+        assert_matches(fast, model, tokens(2, length)(length).to(device))
