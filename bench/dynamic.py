@@ -122,7 +122,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{index}.cupola") for index in range(len(shapes))]
         workers = [
-            context.Process(target=_make_engine, args=(shape, path, options, turns[index : index + 2], gpu), daemon=True)
+            context.Process(
+                target=_make_engine, args=(shape, path, options, turns[index : index + 2], gpu), daemon=True
+            )
             for index, (shape, path) in enumerate(zip(shapes, paths, strict=True))
         ]
         for worker in workers:
@@ -138,11 +140,15 @@ def main() -> None:
 
     print(f"{'shape':>10}{'static (ms)':>14}{'dynamic (ms)':>14}{'ratio':>8}")
     for row in result["shapes"]:
-        print(f"{'{}x{}'.format(*row['shape']):>10}{row['static_ms']:14.3f}{row['dynamic_ms']:14.3f}{row['ratio']:8.2f}")
+        print(
+            f"{'{}x{}'.format(*row['shape']):>10}{row['static_ms']:14.3f}{row['dynamic_ms']:14.3f}{row['ratio']:8.2f}"
+        )
     extra = result["first_call_extra_ms"]
     worst = max(extra, key=extra.get)
     print(f"An early call at a new size costs at most {extra[worst]:.1f} ms more (at {worst}; {len(extra)} sizes).")
-    print("Weights take {:.0f} MiB in a static engine, and {:.0f} MiB in the dynamic one.".format(*result["weights_mib"]))
+    print(
+        "Weights take {:.0f} MiB in a static engine, and {:.0f} MiB in the dynamic one.".format(*result["weights_mib"])
+    )
     if options.json:
         options.json.write_text(json.dumps(result, indent=1))
     if extra[worst] >= MOST_EXTRA_MS or any(row["ratio"] > MOST_RATIO for row in result["shapes"]):

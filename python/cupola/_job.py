@@ -75,7 +75,9 @@ class Job:
         _ranges.add_profiles(native, self.examples.tensor_specs)
         return native
 
-    def _read(self, document: dict[str, Any], program: ExportedProgram, sibling: _native.Program | None) -> _native.Program:
+    def _read(
+        self, document: dict[str, Any], program: ExportedProgram, sibling: _native.Program | None
+    ) -> _native.Program:
         specs = []
         for spec, declared in zip(self.examples.tensor_specs, self.declared(), strict=True):
             low, best, high = (spec.min_shape, spec.opt_shape, spec.max_shape) if declared else ((), (), ())

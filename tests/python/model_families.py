@@ -137,6 +137,7 @@ FAMILIES = {
     "swin_v2": (functools.partial(_swin, 2), {"x": signal(2, 3, 56, 72)}),
     "vgg": (_vgg, _IMAGE),
     "vit": (lambda: vision().VisionTransformer(64, 16, 2, 2, 64, 128), _IMAGE),
+    "wide_resnet": (functools.partial(_resnet, "Bottleneck", width_per_group=80), _IMAGE),
     "deeplabv3": (_deeplab, _IMAGE),
     "raft": (
         lambda: vision().optical_flow.raft_small(),

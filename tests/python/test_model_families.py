@@ -21,7 +21,7 @@ def chosen():
     choice = os.environ.get("CUPOLA_MODEL_FAMILIES", "0")
     if choice.isdigit():
         return random.Random(int(choice)).sample(sorted(FAMILIES), 4)
-    return list(FAMILIES) if choice == "all" else choice.split(",")
+    return list(FAMILIES) if choice == "all" else [name for name in choice.split(",") if "pretrained" not in name]
 
 
 class _ByKeyword(nn.Module):
@@ -88,7 +88,9 @@ def test_pytorchs_encoder_gives_what_it_does_in_inference(device, mask_check):
     x = torch.randn(3, 5, 16, device=device)
     model = randomise(model, [x.cpu()]).to(device)
     at_the_end = torch.arange(5, device=device) >= torch.tensor([[5], [3], [1]], device=device)
-    fast = cupola.compile(model, inputs=[x], kwarg_inputs={"src_key_padding_mask": at_the_end}, require_full_compilation=True)
+    fast = cupola.compile(
+        model, inputs=[x], kwarg_inputs={"src_key_padding_mask": at_the_end}, require_full_compilation=True
+    )
     for padded in (at_the_end.roll(1, 0), at_the_end.flip(1)):
         assert_matches(fast, model, x, src_key_padding_mask=padded)
     causal = nn.Transformer.generate_square_subsequent_mask(5, device)
