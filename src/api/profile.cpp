@@ -50,7 +50,7 @@ std::string profile_report(const Engine& engine, std::span<const TensorRef> inpu
   const Graph& graph = engine.blueprint().graph;
   const std::vector<int64_t> hints = graph.size_hints();
   const Sizes sizes = inputs.empty() ? Sizes(hints) : engine.signature().check_inputs(inputs);
-  const Plan& plan = engine.plan();
+  const Plan& plan = engine.plan().branch(engine.signature().alternative_for(sizes));
   Backend& backend = engine.backend();
   const Profile measured = profile(graph, plan, engine.signature(), backend, sizes, inputs, stream);
 

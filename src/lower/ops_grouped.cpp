@@ -53,7 +53,8 @@ Value grouped_product(Call& c) {
   const Value products = reshape(product(index_select(x, 0, row), weights), {blocks * length, matrices.size(2)});
 
   const Value run_of_row = runs_passed(ends, rows);
-  const Value own_place = positions(c.builder(), {rows}, 0) + index_select(shifts, 0, minimum(run_of_row, value_of(runs - 1)));
+  const Value own_place =
+      positions(c.builder(), {rows}, 0) + index_select(shifts, 0, minimum(run_of_row, value_of(runs - 1)));
   const Value result = index_select(products, 0, clip(own_place, 0, value_of(blocks * length - 1)));
   return where(unsqueeze(less(run_of_row, value_of(runs)), 1), result, 0);
 }
