@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from cupola import _kernels, _native
@@ -204,6 +205,10 @@ class _Converter:
     def __init__(self, operator: _Operator, function: Callable[..., Any]) -> None:
         self._operator, self._function = operator, function
         self._cache: tuple[int, dict[str, tuple[_native.Program, pytree.TreeSpec]]] = (-1, {})
+        # Without a GPU, the first thread to trace owns a stand-in for CUDA that PyTorch 2.11 goes on using after that
+        # thread has ended, and crashes. So the first must not be the short-lived one that compiles.
+        with FakeTensorMode():
+            pass
 
     def __call__(self, call: _native.Call) -> None:
         leaves, structure = pytree.tree_flatten(self._operator.arguments(call))

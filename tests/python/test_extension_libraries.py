@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import shutil
 import sys
 
@@ -84,6 +85,24 @@ def test_the_python_example_runs(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "operators", operators)
     example("extensions").main()
     assert float(capsys.readouterr().out.split()[-1]) < 1e-5
+
+
+@pytest.mark.bridge
+def test_both_examples_serve_torchscript():
+    """In a new process, where the converter's trace is the first."""
+    script = """if True:
+        import sys, torch, cupola, extensions
+        model, x = extensions.Model().eval(), torch.randn(3, 17, 16)
+        sizes = cupola.Input(min_shape=(1, 6, 16), opt_shape=(2, 9, 16), max_shape=(4, 40, 16))
+        for _ in ("Python", "C++"):
+            for module in (torch.jit.trace(model, x), torch.jit.script(model)):
+                fast = cupola.compile(module, inputs=[sizes], require_full_compilation=True)
+                assert "example::" not in str(fast.inlined_graph)
+                torch.testing.assert_close(fast(x), model(x))
+            cupola.load_extensions(sys.argv[1])
+    """
+    paths = os.pathsep.join([str(EXAMPLES), *sys.path])
+    execute(sys.executable, "-c", script, EXAMPLE_LIBRARY, env={**os.environ, "PYTHONPATH": paths})
 
 
 def test_the_command_compiles_with_a_library_and_needs_it_again(tmp_path):
