@@ -10,21 +10,13 @@ int load(ProgramWriter& writer, const Group& group, const Operand& operand, cons
   return is_narrow(group) ? writer.cast(value, DType::F32) : value;
 }
 
-int four_bit_weight(ProgramWriter& writer, const Group& group, const MatMulCore& core, const Expr& column,
-                    const Expr& k) {
-  const Expr position = core.b.offset + dot(std::vector<Expr>{0, column, floor_div(k, 2)}, core.b.strides);
-  const int pair = writer.load(core.b.slot, DType::U8, position);
-  const int shifted = writer.apply(Op::ShiftRight, pair, writer.index(mod(k, 2) * 4));
-  const int nibble = writer.apply(Op::And, shifted, writer.index(15));
-  const int weight = writer.cast(writer.apply(Op::Sub, nibble, writer.index(8)), DType::F32);
-  return writer.apply(Op::Mul, weight, load(writer, group, *core.scales, {0, column, floor_div(k, kWeightGroup)}));
-}
-
-int matmul_term(ProgramWriter& writer, const Group& group, const MatMulCore& core, std::span<const Expr> axes) {
+int matmul_term(ProgramWriter& writer, const Group& group, const MatMulCore& core, std::span<const Expr> axes,
+                const Expr& which) {
   const std::vector<Expr> row = unflatten(axes[0], std::span(core.a.shape).first(2));
+  const Expr column = paired_column(core.pair_distance, axes[1], which);
   const int a = load(writer, group, core.a, {row[0], row[1], axes[2]});
-  if (core.scales) return writer.apply(Op::Mul, a, four_bit_weight(writer, group, core, axes[1], axes[2]));
-  return writer.apply(Op::Mul, a, load(writer, group, core.b, {row[0], axes[1], axes[2]}));
+  if (core.scales) return writer.apply(Op::Mul, a, four_bit_weight(writer, group, column, axes[2]));
+  return writer.apply(Op::Mul, a, load(writer, group, core.b, {row[0], column, axes[2]}));
 }
 
 int conv_term(ProgramWriter& writer, const Group& group, const ConvCore& core, std::span<const Expr> axes) {
@@ -45,9 +37,10 @@ int conv_term(ProgramWriter& writer, const Group& group, const ConvCore& core, s
   return writer.apply(Op::Mul, x, load(writer, group, core.weight, {axes.begin() + 1, axes.end()}));
 }
 
-void append_epilogue(Group& result, const Group& group, int accumulator) {
+// `sum` writes the code that stands in for an Accumulator.
+void append_epilogue(Group& result, const Group& group, const std::function<int(const Instruction&)>& sum) {
   ProgramWriter(result.program).append(group.program.code, [&](const Instruction& instruction) {
-    return instruction.code == Instruction::Code::Accumulator ? std::optional(accumulator) : std::nullopt;
+    return instruction.code == Instruction::Code::Accumulator ? std::optional(sum(instruction)) : std::nullopt;
   });
   normalise_loops(result.program);
 }
@@ -62,19 +55,25 @@ Group as_loops(const Group& group) {
   result.program.loops.insert(result.program.loops.end(), depth.begin(), depth.end());
   const std::vector<Expr> axes = axes_of(result.program.loops);
   ProgramWriter writer(result.program);
-  const int term = matmul != nullptr ? matmul_term(writer, group, *matmul, axes)
-                                     : conv_term(writer, group, std::get<ConvCore>(group.core), axes);
-  append_epilogue(result, group, element_count(depth) == 1 ? term : writer.reduce(Op::Add, term));
+  append_epilogue(result, group, [&](const Instruction& accumulator) {
+    const int term = matmul != nullptr ? matmul_term(writer, group, *matmul, axes, accumulator.index)
+                                       : conv_term(writer, group, std::get<ConvCore>(group.core), axes);
+    return element_count(depth) == 1 ? term : writer.reduce(Op::Add, term);
+  });
   return result;
 }
 
 Group epilogue_of(const Group& group, DType dtype) {
   const Shape& loops = group.program.loops;
   Group result{{}, {loops, 2, {}}, group.slots};
-  result.slots.push_back({dtype, element_count(loops)});
-  const Expr index = dot(axes_of(loops), dense_strides(loops));
-  append_epilogue(result, group,
-                  ProgramWriter(result.program).load(static_cast<int>(group.slots.size()), dtype, index));
+  const Shape product = product_shape(group);
+  result.slots.push_back({dtype, element_count(product)});
+  const std::vector<Expr> axes = axes_of(loops);
+  ProgramWriter writer(result.program);
+  append_epilogue(result, group, [&](const Instruction& accumulator) {
+    const Expr index = axes[0] * product[1] + paired_column(pair_distance(group.core), axes[1], accumulator.index);
+    return writer.cast(writer.load(static_cast<int>(group.slots.size()), dtype, index), accumulator.type);
+  });
   return result;
 }
 

@@ -46,6 +46,4 @@ class Inliner {
   std::multimap<NodeId, std::pair<IndexMap, int>> known_;
 };
 
-void add_module(Draft& step, const std::string& module);
-
 }  // namespace cupola

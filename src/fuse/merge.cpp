@@ -19,6 +19,13 @@ const Instruction* find(const Program& program, Code code, int buffer) {
   return found == program.code.end() ? nullptr : &*found;
 }
 
+// Whether the store gives every element of its buffer that the program does.
+bool is_sole(const Program& program, const Instruction& store) {
+  return store.args[1] < 0 && std::ranges::count_if(program.code, [&](const Instruction& other) {
+                                return other.writes() && other.slot == store.slot;
+                              }) == 1;
+}
+
 // The strides of an access that visits `count` elements, each once for every position on its axes of stride 0.
 std::optional<std::vector<Expr>> covering_strides(const Program& program, const Expr& index, const Expr& count) {
   std::vector<Expr> strides;
@@ -47,8 +54,8 @@ bool uses_axes(const Expr& expr, int first, int last) {
   return found;
 }
 
-// Moves `guest` into the nest of `host`, so that its access at `guest_index` meets the host's at `host_index`.
-// The host's access must visit each of the buffer's `count` elements once, leaving its inner axes aside or not.
+}  // namespace
+
 std::optional<Program> adopt(const Program& host, const Expr& host_index, Program guest, const Expr& guest_index,
                              const Expr& count) {
   const auto strides = covering_strides(guest, guest_index, count);
@@ -94,9 +101,12 @@ std::optional<Program> adopt(const Program& host, const Expr& host_index, Progra
   return guest;
 }
 
+namespace {
+
 class Merger {
  public:
-  explicit Merger(Drafts& drafts) : drafts_(drafts), readers_(drafts.buffers.size()), writers_(drafts.buffers.size()) {}
+  Merger(Drafts& drafts, bool pairs)
+      : drafts_(drafts), pairs_(pairs), readers_(drafts.buffers.size()), writers_(drafts.buffers.size()) {}
 
   void run() {
     std::vector<Draft>& steps = drafts_.steps;
@@ -157,6 +167,7 @@ class Merger {
       const std::optional<int> place = meeting_place(producer, consumer);
       std::optional<Draft> merged = place ? merge(drafts_.steps[producer], drafts_.steps[consumer]) : std::nullopt;
       if (!merged) continue;
+      for (const std::string& module : drafts_.steps[consumer].modules) add_module(*merged, module);
       remove(producer);
       remove(consumer);
       drafts_.steps[*place] = std::move(*merged);
@@ -176,7 +187,7 @@ class Merger {
     }
     for (const Instruction& load : consumer.program.code) {
       const Instruction* store = load.code == Code::Load ? find(producer.program, Code::Store, load.slot) : nullptr;
-      if (store == nullptr || parts_[load.slot] != 1) continue;
+      if (store == nullptr || parts_[load.slot] != 1 || !is_sole(producer.program, *store)) continue;
       const Expr& count = drafts_.buffers[load.slot].count;
       std::optional<Program> first = producer.program,
                              second = adopt(*first, store->index, consumer.program, load.index, count);
@@ -188,10 +199,9 @@ class Merger {
       Draft merged{producer.core, std::move(*first), producer.modules, false, {}, producer.loop, producer.phase};
       ProgramWriter(merged.program).append(second->code);
       if (!merged.has_core()) normalise_loops(merged.program);
-      for (const std::string& module : consumer.modules) add_module(merged, module);
       return merged;
     }
-    return std::nullopt;
+    return pairs_ ? merge_by_pairs(producer, consumer, drafts_.buffers) : std::nullopt;
   }
 
   // A reduction can take in a pointwise producer whose every element it reads once.
@@ -204,11 +214,12 @@ class Merger {
   bool reads_only_its_own(const Program& producer, const Program& consumer) {
     return std::all_of(consumer.code.begin(), consumer.code.end(), [&](const Instruction& load) {
       const Instruction* store = load.code == Code::Load ? find(producer, Code::Store, load.slot) : nullptr;
-      return store == nullptr || (parts_[load.slot] == 1 && store->index == load.index);
+      return store == nullptr || (parts_[load.slot] == 1 && store->index == load.index && is_sole(producer, *store));
     });
   }
 
   Drafts& drafts_;
+  bool pairs_;
   std::vector<std::set<int>> readers_, writers_;  // by position
   std::map<int, int> parts_;                      // how many of the first drafts wrote each buffer
   std::pair<int, int> section_;                   // a loop and a phase. No step moves out of its own, or across another
@@ -217,6 +228,6 @@ class Merger {
 
 }  // namespace
 
-void merge_steps(Drafts& drafts) { Merger(drafts).run(); }
+void merge_steps(Drafts& drafts, const FuseOptions& options) { Merger(drafts, options.pairs).run(); }
 
 }  // namespace cupola

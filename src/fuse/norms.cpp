@@ -36,6 +36,7 @@ class RowMeans {
 bool can_measure(const Draft& step, const Operand& rows, const std::vector<Buffer>& buffers) {
   const auto* conv = std::get_if<ConvCore>(&step.core);
   if (conv != nullptr ? conv->attr.groups != 1 : !std::holds_alternative<MatMulCore>(step.core)) return false;
+  if (pair_distance(step.core) != 0) return false;
   const Buffer& weight = buffers[operands_of(step.core)[1]->slot];
   const Shape& loops = step.program.loops;
   if (weight.kind != Buffer::Kind::Constant || !is_half(weight.dtype) || loops[0].range().max <= kFewRows) return false;
@@ -82,7 +83,8 @@ std::pair<Group, Group> split_norm(const Group& group) {
   const DType dtype = group.slots[a.slot].dtype;
   const auto rows_slot = static_cast<int>(group.slots.size());
   Group first{{}, norm_program(core, dtype, rows_slot), group.slots};
-  Group second{MatMulCore{Operand::whole(rows_slot, a.shape), core.product.b}, group.program, group.slots};
+  Group second{core.product, group.program, group.slots};
+  matmul_of(second.core)->a = Operand::whole(rows_slot, a.shape);
   first.slots.push_back({.dtype = dtype, .count = element_count(a.shape), .written = true});
   second.slots.push_back({.dtype = dtype, .count = element_count(a.shape)});
   if (core.moments) second.slots[core.moments->slot].written = false;

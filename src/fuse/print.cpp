@@ -68,7 +68,7 @@ std::string to_string(const Instruction& instruction) {
     case Code::Constant: return to_string(Attr(instruction.value));
     case Code::Index: return "index " + to_string(instruction.index);
     case Code::Load: return "load " + element();
-    case Code::Accumulator: return "accumulator";
+    case Code::Accumulator: return instruction.index == 0 ? "accumulator" : "second accumulator";
     case Code::Apply: return std::string(op);
     case Code::Cast: return fmt::format("cast {}", name_of(instruction.narrow));
     case Code::Saturate: return fmt::format("saturate {}", name_of(instruction.narrow));
@@ -90,6 +90,7 @@ std::string to_string(const Group& group) {
         fmt::format("b{}: {}[{}]{}{}{}\n", i, name_of(slot.dtype), to_string(slot.count),
                     slot.constant ? " constant" : "", slot.external ? " external" : "", slot.written ? " written" : "");
   }
+  for (const Group& stage : group.before) text += to_string(stage);
   const std::span loops(group.program.loops);
   text += fmt::format("{} {} {}\n", std::visit(CoreSettings{}, group.core), to_string(loops.first(group.program.outer)),
                       to_string(loops.subspan(group.program.outer)));
@@ -97,6 +98,7 @@ std::string to_string(const Group& group) {
     text += fmt::format("  b{} + {}: {} by {}\n", operand->slot, to_string(operand->offset),
                         to_string(std::span(operand->shape)), to_string(std::span(operand->strides)));
   }
+  if (const int64_t distance = pair_distance(group.core)) text += fmt::format("  pairs {} apart\n", distance);
   if (const auto& statistics = group.statistics)
     text += fmt::format("  b{} measures b{}\n", statistics->slot, statistics->source);
   for (size_t i = 0; i < group.program.code.size(); ++i) {
@@ -116,6 +118,8 @@ std::string describe(const Group& group) {
     text += fmt::format(" in {} by {}", name_of(group.slots[operands[0]->slot].dtype),
                         operands.size() > 2 ? "int4" : name_of(group.slots[operands[1]->slot].dtype));
   }
+  if (pair_distance(group.core) != 0) text += " in pairs";
+  if (!group.before.empty()) text = "squeeze and excite " + dimensions(group.program.loops);
   size_t names = 0;
   for (const Instruction& instruction : group.program.code) {
     if (instruction.code != Code::Apply) continue;

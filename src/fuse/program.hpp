@@ -43,6 +43,12 @@ void remove_dead_code(Program& program);
 // Moves a program to another nest. `axes` gives each old axis in terms of the new ones.
 void change_axes(Program& program, Shape loops, int outer, std::span<const Expr> axes);
 
+// The groups before this one and then its own program, each with the slots and as a group of its own.
+std::vector<Group> stages_of(const Group& group);
+
+// One weight of a MatMul group whose core has scales.
+int four_bit_weight(ProgramWriter& writer, const Group& group, const Expr& column, const Expr& k);
+
 // The norm of a core, without its product. It writes the core's moments, and the normalised rows unless their slot is
 // -1.
 Program norm_program(const NormMatMulCore& core, DType dtype, int rows_slot);

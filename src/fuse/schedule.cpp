@@ -1,6 +1,7 @@
 #include "fuse/schedule.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 
 #include "fuse/program.hpp"
@@ -31,15 +32,22 @@ void forward_stores(Draft& step, const std::vector<Buffer>& buffers, const std::
   const std::vector<Instruction> code = std::move(step.program.code);
   step.program.code.clear();
   ProgramWriter writer(step.program);
+  // A program on pairs of columns stores to a buffer twice. Otherwise a load's index need not be spelt as its store's.
   std::map<int, int> stored;
+  std::map<int, std::map<Expr, int, ExprLess>> stored_at;
   writer.append(code, [&](const Instruction& instruction) -> std::optional<int> {
-    if (instruction.code == Code::Load && stored.contains(instruction.slot)) return stored[instruction.slot];
+    if (instruction.code == Code::Load && stored.contains(instruction.slot)) {
+      const auto& values = stored_at[instruction.slot];
+      return values.contains(instruction.index) ? values.at(instruction.index) : stored[instruction.slot];
+    }
     if (instruction.code != Code::Store) return std::nullopt;
     const Buffer& buffer = buffers[instruction.slot];
-    const int value = stored[instruction.slot] = instruction.args[0];
-    if (buffer.kind == Buffer::Kind::Temporary && other_readers[instruction.slot] == 0) return -1;
+    const int value = instruction.args[0];
+    const bool dropped = buffer.kind == Buffer::Kind::Temporary && other_readers[instruction.slot] == 0;
     // Readers here must see the rounded value that readers elsewhere see, or x == max(x) could hold nowhere.
-    if (is_float(buffer.dtype)) stored[instruction.slot] = writer.cast(value, buffer.dtype);
+    stored[instruction.slot] = stored_at[instruction.slot][instruction.index] =
+        !dropped && is_float(buffer.dtype) ? writer.cast(value, buffer.dtype) : value;
+    if (dropped) return -1;
     const Instruction& source = writer[value];
     const bool store_does_the_cast =
         source.code == Code::Cast && source.narrow == buffer.dtype && writer[source.args[0]].type == source.type;
@@ -64,8 +72,7 @@ void keep_for_its_moments(const Draft& step, const std::vector<Buffer>& buffers,
 // Numbers the step's buffers in order of use. A core's weights get a slot to themselves, which a kernel may pack.
 Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
   const std::vector<int> written = buffers_written(draft);
-  Step step{
-      {std::move(draft.core), std::move(draft.program), {}}, {}, std::move(draft.modules), draft.loop, draft.phase};
+  Step step{{}, {}, std::move(draft.modules), draft.loop, draft.phase, draft.wave};
   std::ptrdiff_t private_slots = 0;
   const auto renumber = [&](int& slot) {
     const auto first = step.buffers.begin() + (buffers[slot].kind == Buffer::Kind::Constant ? private_slots : 0);
@@ -79,13 +86,20 @@ Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
     }
     slot = static_cast<int>(known);
   };
-  for (Operand* operand : operands_of(step.group.core)) {
-    renumber(operand->slot);
+  const auto take = [&](Draft& from, Group& to) {
+    to.core = std::move(from.core);
+    to.program = std::move(from.program);
     private_slots = std::ssize(step.buffers);
-  }
-  for (Instruction& instruction : step.group.program.code) {
-    if (instruction.slot >= 0) renumber(instruction.slot);
-  }
+    for (Operand* operand : operands_of(to.core)) {
+      renumber(operand->slot);
+      private_slots = std::ssize(step.buffers);
+    }
+    for (Instruction& instruction : to.program.code) {
+      if (instruction.slot >= 0) renumber(instruction.slot);
+    }
+  };
+  for (Draft& stage : draft.before) take(stage, step.group.before.emplace_back());
+  take(draft, step.group);
   if (draft.statistics) {
     renumber(draft.statistics->source);
     renumber(draft.statistics->slot);
@@ -122,6 +136,7 @@ Expr slice_stride(DType dtype, const Expr& count) {
 
 std::vector<int> buffers_read(const Draft& step) {
   std::vector<int> buffers;
+  for (const Draft& stage : step.before) std::ranges::copy(buffers_read(stage), std::back_inserter(buffers));
   for (const Operand* operand : operands_of(step.core)) buffers.push_back(operand->slot);
   buffers.resize(buffers.size() - results_of_core(step));
   for (const Instruction& instruction : step.program.code) {
@@ -132,6 +147,7 @@ std::vector<int> buffers_read(const Draft& step) {
 
 std::vector<int> buffers_written(const Draft& step) {
   std::vector<int> buffers;
+  for (const Draft& stage : step.before) std::ranges::copy(buffers_written(stage), std::back_inserter(buffers));
   const std::vector<const Operand*> operands = operands_of(step.core);
   for (const Operand* result : std::span(operands).last(results_of_core(step))) buffers.push_back(result->slot);
   if (step.statistics) buffers.push_back(step.statistics->slot);
@@ -143,14 +159,14 @@ std::vector<int> buffers_written(const Draft& step) {
 
 Schedule fuse(const Graph& graph, const FuseOptions& options) {
   Drafts drafts = draft_steps(graph, choose_storage(graph), options);
-  merge_steps(drafts);
+  merge_steps(drafts, options);
   share_statistics(drafts, graph.size_hints());
   // Backwards, so that a step whose results nothing reads takes its own producers with it.
   std::vector<int> later_readers(drafts.buffers.size());
   for (const Buffer& buffer : drafts.buffers) {
     if (buffer.kind == Buffer::Kind::Slice) ++later_readers[buffer.index];
   }
-  std::vector<Step> steps;
+  std::vector<Draft> kept;
   for (auto step = drafts.steps.rbegin(); step != drafts.steps.rend(); ++step) {
     if (!writes_its_result(*step)) {
       keep_for_its_moments(*step, drafts.buffers, later_readers);
@@ -158,9 +174,15 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
       if (step->program.code.empty()) continue;
     }
     for (const int buffer : buffers_read(*step)) ++later_readers[buffer];
-    steps.push_back(to_step(std::move(*step), drafts.buffers));
+    kept.push_back(std::move(*step));
   }
-  std::reverse(steps.begin(), steps.end());
+  std::ranges::reverse(kept);
+  drafts.steps = std::move(kept);
+  if (options.excitations) join_excitations(drafts, graph.size_hints());
+  if (options.waves) form_waves(drafts, graph.size_hints());
+  std::vector<Step> steps;
+  steps.reserve(drafts.steps.size());
+  for (Draft& draft : drafts.steps) steps.push_back(to_step(std::move(draft), drafts.buffers));
   Schedule schedule{std::move(drafts.buffers), std::move(steps), std::move(drafts.trips), std::move(drafts.counts)};
   hold_between_phases(schedule, static_cast<int>(graph.outputs.size()));
   return schedule;

@@ -13,7 +13,8 @@ struct Draft {
   std::vector<std::string> modules;
   bool pinned = false;  // it overwrites what an earlier step wrote or read, so it neither moves nor merges
   std::optional<Statistics> statistics;
-  int loop = -1, phase = 0;
+  int loop = -1, phase = 0, wave = -1;
+  std::vector<Draft> before = {};  // as Group::before
 
   bool has_core() const { return !std::holds_alternative<std::monostate>(core); }
 };
@@ -36,11 +37,24 @@ std::vector<bool> find_scatters_in_place(const Graph& graph, const std::vector<S
 // A step for each stored value, in a layout that follows its operands'.
 Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options);
 // Joins a step with its producer wherever each iteration reads only what the same iteration wrote.
-void merge_steps(Drafts& drafts);
+void merge_steps(Drafts& drafts, const FuseOptions& options);
+// Moves `guest` into the nest of `host`, so that its access at `guest_index` meets the host's at `host_index`.
+// The host's access must visit each of the buffer's `count` elements once, leaving its inner axes aside or not.
+std::optional<Program> adopt(const Program& host, const Expr& host_index, Program guest, const Expr& guest_index,
+                             const Expr& count);
+// Joins a matmul with a step that reads its columns two at a time.
+std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer, const std::vector<Buffer>& buffers);
 
 // Has the product that writes a norm's input measure it too, where it can.
 void share_statistics(Drafts& drafts, Sizes hints);
 
+// Both of these take steps whose needless stores are gone.
+// The step that a squeeze-and-excite becomes loops over images, pixels and channels; its pooling, over images,
+// channels and pixels.
+void join_excitations(Drafts& drafts, Sizes hints);
+void form_waves(Drafts& drafts, Sizes hints);
+
+void add_module(Draft& step, const std::string& module);
 std::vector<int> buffers_read(const Draft& step);
 std::vector<int> buffers_written(const Draft& step);
 

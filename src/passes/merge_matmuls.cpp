@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "passes/linear.hpp"
 #include "passes/passes.hpp"
@@ -15,6 +16,7 @@ struct Sibling {
   NodeRef product;
   NodeRef result;  // the product, or its sum with the bias
   const ConstantAttr* bias = nullptr;
+  NodeId gate = kNoNode;  // where it meets another matmul's result, if nothing else uses it
 };
 
 struct Family {
@@ -24,7 +26,7 @@ struct Family {
 
 class SiblingFinder {
  public:
-  explicit SiblingFinder(const Graph& graph) : graph_(graph), users_(users_of(graph)) {}
+  SiblingFinder(const Graph& graph, bool gates) : graph_(graph), users_(users_of(graph)), gates_(gates) {}
 
   std::optional<Sibling> as_sibling(NodeRef product) const {
     if (!product.is(Prim::MatMul) || !has_constant_weight(product)) return std::nullopt;
@@ -38,10 +40,29 @@ class SiblingFinder {
         sibling = {product, sum, term.source().constant()};
       }
     }
-    return is_stored(sibling.result) ? std::optional(sibling) : std::nullopt;
+    if (is_stored(sibling.result)) return sibling;
+    if (gates_ && exact_div(product->shape[2], 4)) sibling.gate = meeting_point(sibling.result);
+    return sibling.gate != kNoNode ? std::optional(sibling) : std::nullopt;
   }
 
  private:
+  // The first node at which x, after any activation, is combined with something that is not a constant.
+  NodeId meeting_point(NodeRef x) const {
+    std::set<NodeId> passed = {x.id()}, next(users_[x.id()].begin(), users_[x.id()].end());
+    while (!next.empty() && *next.begin() != kNoNode) {
+      const NodeRef node(graph_, next.extract(next.begin()).value());
+      if (!node.is_elementwise() || element_count(node->shape) != element_count(x->shape)) break;
+      const bool meets = std::ranges::any_of(node->inputs, [&](NodeId id) {
+        const NodeRef source = NodeRef(graph_, id).source();
+        return !passed.contains(id) && !source.is(Prim::Fill) && !source.is(Prim::Constant);
+      });
+      if (meets) return next.empty() ? node.id() : kNoNode;
+      passed.insert(node.id());
+      next.insert(users_[node.id()].begin(), users_[node.id()].end());
+    }
+    return kNoNode;
+  }
+
   // False where the matmul's own kernel can do what comes next, such as an activation. After a merge that would take
   // another kernel.
   bool is_stored(NodeRef x) const {
@@ -59,6 +80,7 @@ class SiblingFinder {
 
   const Graph& graph_;
   std::vector<std::vector<NodeId>> users_;
+  bool gates_;
 };
 
 Value merge(Rewriter& rewriter, const std::vector<Sibling>& siblings) {
@@ -77,14 +99,15 @@ Value merge(Rewriter& rewriter, const std::vector<Sibling>& siblings) {
 
 }  // namespace
 
-Graph merge_matmuls(const Graph& graph) {
-  const SiblingFinder finder(graph);
+Graph merge_matmuls(const Graph& graph, const Target& target) {
+  const SiblingFinder finder(graph, target.pairs_columns);
   std::vector<Family> families;
-  std::map<NodeId, size_t> family_of_input, family_of_result;
+  std::map<std::pair<NodeId, NodeId>, size_t> family_of_input;  // and of the gate
+  std::map<NodeId, size_t> family_of_result;
   for (NodeId id = 0; id < graph.size(); ++id) {
     const std::optional<Sibling> sibling = finder.as_sibling({graph, id});
     if (!sibling) continue;
-    size_t& family = family_of_input.try_emplace(graph[id].inputs[0], families.size()).first->second;
+    size_t& family = family_of_input.try_emplace({graph[id].inputs[0], sibling->gate}, families.size()).first->second;
     if (family == families.size() || families[family].siblings.size() == kMostSiblings) {
       family = families.size();
       families.emplace_back();

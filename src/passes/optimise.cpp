@@ -28,7 +28,7 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   // Folding leaves each matmul with at most one bias, which merging can then join.
   graph = fold(normalise_matmuls(graph, target));
   graph = fold(fold_scales(graph));
-  graph = fold(merge_matmuls(simplify(join_products(simplify(narrow_rows(graph)), target))));
+  graph = fold(merge_matmuls(simplify(join_products(simplify(narrow_rows(graph)), target)), target));
   if (target.normalises_in_matmul) {
     graph = fold_norms(graph);  // apart, so that the fold holds the only copy of the merged weights, and can free them
     graph = fold(fold_scales(fold(std::move(graph))));

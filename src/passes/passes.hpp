@@ -27,7 +27,7 @@ Graph normalise_matmuls(const Graph& graph, const Target& target);
 Graph fold_scales(const Graph& graph);
 
 // Makes one matmul of those that multiply the same input by constant weights.
-Graph merge_matmuls(const Graph& graph);
+Graph merge_matmuls(const Graph& graph, const Target& target);
 
 // Makes one matmul, on inputs side by side, of two whose results are only added: a block's end and its shortcut.
 Graph join_products(const Graph& graph, const Target& target);

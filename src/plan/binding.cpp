@@ -16,7 +16,8 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
   // Until the arena is laid out, the sites in it hold positions in `blocks`.
   std::vector<Lifetime> blocks;
   std::vector<int> block_of(schedule.buffers.size(), -1);
-  int now = 0;  // it stands still during a loop, so that nothing that a trip uses is overwritten before the next
+  // It stands still during a loop, so that nothing that a trip uses is overwritten before the next; and during a wave.
+  int now = 0;
 
   const auto use = [&](int& block, size_t bytes) {
     if (block < 0) {
@@ -34,11 +35,14 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
     if (!planned.kernel || step.phase != phase.value_or(step.phase) || is_empty(step.group, sizes)) return;
 
     const int position = static_cast<int>(launches_.size());
+    const bool beside_previous = step.wave >= 0 && position > 0 && schedule.steps[steps_.back()].wave == step.wave;
+    if (beside_previous) --now;
     steps_.push_back(static_cast<int>(id));
     const auto* sized = dynamic_cast<const SizedKernel*>(planned.kernel.get());
     const size_t part = sized != nullptr ? sized->part_for(sizes) : 0;
     const Kernel* kernel = sized != nullptr ? sized->parts()[part].kernel.get() : planned.kernel.get();
     Launch& launch = launches_.emplace_back(Launch{kernel, std::vector<void*>(step.buffers.size())});
+    launch.beside_previous = beside_previous;
     for (int slot = 0; slot < std::ssize(step.buffers); ++slot) {
       const Buffer& buffer = schedule.buffers[step.buffers[slot]];
       if (buffer.kind == Buffer::Kind::Constant) {

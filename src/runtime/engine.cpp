@@ -32,6 +32,9 @@ Schedule schedule_of(const Graph& lowered, FuseOptions options, const Target& ta
   log_graph("the optimised graph", graph);
   if (progress) progress("optimising", 1, 2);
   options.norm_cores = target.normalises_in_matmul;
+  options.pairs = target.pairs_columns;
+  options.excitations = target.fuses_excitations;
+  options.waves = target.runs_side_by_side;
   Schedule schedule = fuse(graph, options);
   for (size_t i = 0; logs(LogLevel::Graph) && i < schedule.steps.size(); ++i) {
     const Group& group = schedule.steps[i].group;

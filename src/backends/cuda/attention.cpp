@@ -138,6 +138,8 @@ TemplateConfig attention_config(const Group& group, bool single_step) {
       .operand("v", core.v)
       .operand("result", core.result);
   if (core.mask) config.operand("mask", *core.mask);
+  config.type("Result", group.slots[core.result.slot].dtype);
+  if (core.factor) config.operand("factor", *core.factor);
   return config;
 }
 

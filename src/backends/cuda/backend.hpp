@@ -15,7 +15,11 @@ constexpr Target target_for(int arch) {
   return {.depth_alignment_bytes = 16,
           .normalises_in_matmul = arch == 90,
           .convolves_images = arch == 90,
-          .multiplies_fp8 = arch >= 89};
+          .pairs_columns = arch == 90,
+          .fuses_excitations = arch == 90,
+          .runs_side_by_side = true,
+          .multiplies_fp8 = arch >= 89,
+          .saturates_attention = true};
 }
 
 // How many GPUs the driver shows; 0 where there is no driver. It makes no context and never throws.

@@ -18,6 +18,7 @@ void collect_symbols(const Expr& expr, std::set<int>& symbols) {
 
 std::set<int> symbols_of(const Group& group) {
   std::set<int> symbols;
+  for (const Group& stage : group.before) symbols.merge(symbols_of(stage));
   for (const Expr& extent : group.program.loops) collect_symbols(extent, symbols);
   for (const Instruction& instruction : group.program.code) collect_symbols(instruction.index, symbols);
   for (const Slot& slot : group.slots) collect_symbols(slot.count, symbols);
@@ -87,13 +88,15 @@ std::string size_source(const Expr& size) {
   return size.is_constant() ? std::to_string(size.offset()) : "Offset(" + expr_source(size, "i64") + ")";
 }
 
-std::string epilogue_source(const Group& group, int width) {
+std::string epilogue_source(const Group& group, int width, std::string_view name, int returned) {
   const std::vector<Instruction>& program = group.program.code;
-  ScalarCode code(group, 1, width);
+  const int64_t distance = pair_distance(group.core);
+  const int together = distance > 0 ? 2 : 1, lanes = width / together;
+  ScalarCode code(group, 1, lanes);
   const std::string row = "  const Offset i0 = row;\n",
                     column = "  const Offset i1 = plain_div(column, Offset(kWidth));\n";
   std::string parts, unpacking;
-  const auto part = [&](std::string_view type, std::string_view name, bool by_row, bool by_column) {
+  const auto part = [&](std::string_view type, std::string_view member, bool by_row, bool by_column) {
     std::string members, names;
     for (int i = 0; i < std::ssize(program); ++i) {
       const Expr& index = program[i].index;
@@ -103,13 +106,13 @@ std::string epilogue_source(const Group& group, int width) {
       for (const ScalarCode::Fetched& fetched : code.fetch(i, 0)) {
         members += fmt::format(" {} {};", fetched.type, fetched.name);
         names += fetched.name + ", ";
-        unpacking += fmt::format("  const auto& {0} = loaded.{1}.{0};\n", fetched.name, name);
+        unpacking += fmt::format("  const auto& {0} = loaded.{1}.{0};\n", fetched.name, member);
       }
     }
     parts += fmt::format(
         "struct {0} {{{1} }};\nstatic INLINE {0} load_{2}(const Operands& p{3}{4}) {{\n{5}{6}{7}  return "
         "{{{8}}};\n}}\n",
-        type, members, name, by_row ? ", Offset row" : "", by_column ? ", Offset column" : "", by_row ? row : "",
+        type, members, member, by_row ? ", Offset row" : "", by_column ? ", Offset column" : "", by_row ? row : "",
         by_column ? column : "", code.take_text(), names);
   };
   part("Column", "column", false, true);
@@ -119,16 +122,21 @@ std::string epilogue_source(const Group& group, int width) {
   std::string measured = "{}";
   for (int i = 0; i < std::ssize(program); ++i) {
     const Instruction& here = program[i];
-    for (int lane = 0; here.code == Code::Accumulator && lane < width; ++lane)
-      code.define(i, lane, fmt::format("sums[{}]", lane));
+    for (int lane = 0; here.code == Code::Accumulator && lane < lanes; ++lane)
+      code.define(i, lane, fmt::format("sums[{}]", lane * together + here.index.constant()));
     if (here.writes() || here.code == Code::Check) code.effect(i, 0, "inside");
-    if (!here.writes() || !group.statistics || here.slot != group.statistics->source) continue;
+    if (!here.writes() || here.slot != returned) continue;
     std::string stored;
     for (int lane = 0; lane < width; ++lane) stored += code.value(here.args[0], 0, lane) + ", ";
     measured = fmt::format("rounded<{}, kWidth>({{{}}})", type_name(group.slots[here.slot].dtype), stored);
   }
-  return fmt::format(R"(struct Epilogue {{
+  const Expr position = Expr::axis(1, product_shape(group)[1]);
+  const std::string source =
+      expr_source(distance > 0 ? paired_column(distance, floor_div(position, 2), mod(position, 2)) : position, "Offset",
+                  [](const Atom&) { return "column"; });
+  return fmt::format(R"(struct {} {{
 static constexpr int kWidth = {};
+static INLINE Offset source_column(Offset column) {{ return {}; }}
 {}struct Loaded {{ Column column; Row row; Element element; }};
 static INLINE Loaded load(const Operands& p, Offset row, Offset column) {{
   return {{load_column(p, column), load_row(p, row), load_element(p, row, column)}};
@@ -139,7 +147,7 @@ static INLINE Vector<float, kWidth> finish(const Operands& p, Offset row, Offset
 }}
 }};
 )",
-                     width, parts, row, column, unpacking, code.take_text(), measured);
+                     name, width, source, parts, row, column, unpacking, code.take_text(), measured);
 }
 
 }  // namespace cupola::cuda

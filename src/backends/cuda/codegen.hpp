@@ -27,12 +27,14 @@ std::string size_source(const Expr& size);
 //     static constexpr int kWidth;
 //     // What the program reads from memory, by what it varies with. Ask for it early to hide the wait.
 //     struct Loaded { Column column; Row row; Element element; };
-//     static Loaded load(p, row, column);  // or load_column(p, column), load_row(p, row) and load_element(p, row,
-//     column) static Vector<float, kWidth> finish(p, row, column, const Loaded&, const float (&sums)[kWidth], bool
-//     inside = true);
+//     static Loaded load(p, row, column);  // or load_column(p, column), load_row(p, row), load_element(p, row, column)
+//     static Vector<float, kWidth> finish(p, row, column, const Loaded&, const float (&sums)[kWidth], bool inside);
+//     static Offset source_column(column);
 //   };
-// `finish` writes nothing unless `inside`. For a group with statistics it gives the values to measure.
-// Row and column must be in range. `width` is 1, 2, 4 or 8 and need not divide the number of columns.
-std::string epilogue_source(const Group& group, int width);
+// `finish` writes nothing unless `inside`, and gives what it stores in the slot `returned`.
+// Row and column must be in range. `width` is a power of two up to 16, and need not divide the number of columns.
+// Where the group has pairs, the columns are so counted that the two of a pair are neighbours; `source_column` gives
+// the product's own.
+std::string epilogue_source(const Group& group, int width, std::string_view name = "Epilogue", int returned = -1);
 
 }  // namespace cupola::cuda

@@ -1,5 +1,6 @@
 // MatMul on cuBLASLt. The library is column-major, so it computes the transposed product: its A is our b.
 #include <algorithm>
+#include <bit>
 
 #include "backends/cuda/cublaslt_library.hpp"
 #include "backends/cuda/driver.hpp"
@@ -38,8 +39,14 @@ std::optional<Storage> storage_of(const Operand& operand) {
 }
 
 cudaDataType_t data_type(DType dtype) {
-  if (dtype == DType::F32) return CUDA_R_32F;
-  return dtype == DType::F16 ? CUDA_R_16F : CUDA_R_16BF;
+  switch (dtype) {
+    case DType::I8: return CUDA_R_8I;
+    case DType::I32: return CUDA_R_32I;
+    case DType::F8E4M3: return CUDA_R_8F_E4M3;
+    case DType::F16: return CUDA_R_16F;
+    case DType::BF16: return CUDA_R_16BF;
+    default: return CUDA_R_32F;
+  }
 }
 
 class CublasLtKernel final : public LibraryKernel {
@@ -75,10 +82,10 @@ class CublasLtKernel final : public LibraryKernel {
 
   bool has_depth(Sizes sizes) const { return evaluate(a_.shape[2], sizes) > 0; }
 
-  Layout make_layout(const Expr& rows, const Expr& columns, const Expr& leading, const Expr& batch_stride,
+  Layout make_layout(DType dtype, const Expr& rows, const Expr& columns, const Expr& leading, const Expr& batch_stride,
                      Sizes sizes) const {
     cublasLtMatrixLayout_t made = nullptr;
-    CUPOLA_CUBLASLT(cublasLtMatrixLayoutCreate, &made, data_type(dtype()), evaluate(rows, sizes),
+    CUPOLA_CUBLASLT(cublasLtMatrixLayoutCreate, &made, data_type(dtype), evaluate(rows, sizes),
                     evaluate(columns, sizes), evaluate(leading, sizes));
     Layout layout(made, cublaslt().cublasLtMatrixLayoutDestroy);
     const auto batch = static_cast<int32_t>(evaluate(batch_, sizes));
@@ -92,19 +99,21 @@ class CublasLtKernel final : public LibraryKernel {
   }
 
   Layout input_layout(const Operand& operand, const Storage& storage, Sizes sizes) const {
-    return make_layout(operand.shape[storage.depth_first ? 2 : 1], operand.shape[storage.depth_first ? 1 : 2],
+    return make_layout(dtype(), operand.shape[storage.depth_first ? 2 : 1], operand.shape[storage.depth_first ? 1 : 2],
                        storage.leading, operand.strides[0], sizes);
   }
 
   Layout output_layout(const Operand& matrix, Sizes sizes) const {
     const Expr& leading = matrix.shape[0] == 1 ? matrix.shape[1] : matrix.strides[0];
-    return make_layout(b_.shape[1], a_.shape[1], leading, leading * a_.shape[1], sizes);
+    return make_layout(dtype_of(matrix), b_.shape[1], a_.shape[1], leading, leading * a_.shape[1], sizes);
   }
 
   Description describe_call(Sizes sizes, const void* bias) const {
     cublasLtMatmulDesc_t made = nullptr;
-    CUPOLA_CUBLASLT(cublasLtMatmulDescCreate, &made, tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-                    CUDA_R_32F);
+    const bool integers = is_integer(dtype());
+    const cublasComputeType_t floats = tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    CUPOLA_CUBLASLT(cublasLtMatmulDescCreate, &made, integers ? CUBLAS_COMPUTE_32I : floats,
+                    integers ? CUDA_R_32I : CUDA_R_32F);
     Descriptor<cublasLtMatmulDescOpaque_t> operation(made, cublaslt().cublasLtMatmulDescDestroy);
     const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
       CUPOLA_CUBLASLT(cublasLtMatmulDescSetAttribute, made, attribute, &value, sizeof value);
@@ -177,13 +186,14 @@ class CublasLtKernel final : public LibraryKernel {
   void run(const Call& call, CUstream stream) const override {
     void* output = address(epilogue_.output, call);
     if (!has_depth(call.sizes)) {  // only ever with a product of our own, which is dense
-      const size_t bytes = evaluate(element_count(epilogue_.output.shape), call.sizes) * size_of(dtype());
+      const size_t bytes =
+          evaluate(element_count(epilogue_.output.shape), call.sizes) * size_of(dtype_of(epilogue_.output));
       CUPOLA_CU(cuMemsetD8Async, to_address(output), 0, bytes, stream);
       return;
     }
     const std::shared_ptr<const Choice> choice = choose(call.sizes);
     const Description described = describe_call(call.sizes, epilogue_.bias ? address(*epilogue_.bias, call) : nullptr);
-    const float alpha = 1;
+    const float alpha = is_integer(dtype()) ? std::bit_cast<float>(1) : 1;  // read as the sums' type
     const float beta = epilogue_.residual ? 1 : 0;
     const size_t scratch = choice->result.workspaceSize;
     CUPOLA_CUBLASLT(cublasLtMatmul, handle_, described.operation.get(), &alpha, address(b_, call), described.a.get(),

@@ -47,6 +47,7 @@ namespace cupola::cuda {
   X(cuStreamBeginCapture, 10010)              \
   X(cuStreamEndCapture, 10000)                \
   X(cuStreamGetCaptureInfo, 11030)            \
+  X(cuStreamUpdateCaptureDependencies, 11030) \
   X(cuThreadExchangeStreamCaptureMode, 10010) \
   X(cuEventCreate, 2000)                      \
   X(cuEventDestroy, 4000)                     \

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <map>
 
-#include "backends/cuda/hopper.hpp"
 #include "ir/error.hpp"
 #include "ir/rounding.hpp"
 
@@ -42,17 +41,19 @@ double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) 
   const bool starts_early = has_room || shares;
 
   const double preloaded = starts_early ? std::min(config.stages / steps, 1.0) / waves : 0;
-  const double tensor = rows * columns / 35, shared = rows * (64 + columns) / 80,
-               arriving = 1.5 * (rows + columns * (1 - preloaded));
+  const double depth = config.step_bytes / 128.0;
+  const double tensor = depth * rows * columns / 35, shared = depth * rows * (64 + columns) / 80,
+               arriving = 1.5 * (rows + depth * columns * (1 - preloaded));
   const double refill = steps * waves > config.stages ? 540.0 / config.stages : 0;
   // Unless they are spread, two blocks of a kernel land on one multiprocessor while others have none.
   const double crowding = shares && waves == 1 ? (config.spread ? 1.1 : 1.8) : 1;
-  const double l2 = tiles * steps * (rows / std::pow(config.column_blocks, 0.77) + columns / config.row_blocks) / 52;
+  const double l2 =
+      depth * tiles * steps * (rows / std::pow(config.column_blocks, 0.77) + columns / config.row_blocks) / 52;
   const double products =
       bottleneck({waves * steps * crowding * bottleneck({tensor, shared, arriving, refill, 134}), l2});
 
   const double epilogue =
-      rows * columns / config.split * static_cast<double>(size.epilogue_bytes) / (config.width() == 8 ? 24 : 19);
+      rows * columns / config.split * static_cast<double>(size.epilogue_bytes) / (config.width() >= 8 ? 24 : 19);
   const double exchange = config.split > 1 ? 860 + rows * columns / 4.2 : 0;
   // The fit cannot tell alternating warpgroups apart, yet one of them is usually the best of a large product.
   return products + waves * epilogue * (config.alternate ? 0.8 : 1) + exchange + (starts_early ? 0 : 615) +
@@ -102,7 +103,7 @@ void add_with_stages(const Gpu& gpu, const GemmSize& size, GemmConfig config, st
     config.persistent_blocks = persistent ? blocks : 0;
     config.stages = 0;
     const int fitting =
-        (shared_limit(gpu, blocks) - config.shared_bytes()) / ((config.rows + config.columns) * kSwizzleBytes);
+        (shared_limit(gpu, blocks) - config.shared_bytes()) / ((config.rows + config.columns) * config.step_bytes);
     config.stages = static_cast<int>(std::min<int64_t>({fitting, useful, kMostStages}));
     if (config.stages < std::min<int64_t>(useful, 3) || config.stages == previous_stages ||
         (config.alternate && !persistent))
@@ -121,7 +122,7 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
   for (const Team& team : kTeams) {
     for (const int columns : kColumns) {
       for (const Cluster& cluster : kClusters) {
-        const GemmConfig config{
+        GemmConfig config{
             team.rows,    columns, team.warpgroups, team.alternate, cluster.row_blocks, cluster.column_blocks,
             cluster.split};
         const int64_t row_tiles = divide_up(size.rows, team.rows), column_tiles = divide_up(size.columns, columns);
@@ -133,7 +134,10 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
         if (column_tiles * columns > divide_up(size.columns, 16) * 20 ||
             (team.rows > 64 && row_tiles * team.rows > divide_up(size.rows, 64) * 80))
           continue;
+        config.step_bytes = static_cast<int>(size.step_bytes);
         add_with_stages(gpu, size, config, configs);
+        config.wide = size.stores_bytes && columns % 64 == 0 && cluster.split == 1;
+        if (config.wide) add_with_stages(gpu, size, config, configs);
       }
     }
   }
@@ -143,13 +147,14 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
 }  // namespace
 
 std::string GemmConfig::name() const {
-  return fmt::format("hopper-{}x{}-{}{}-c{}x{}x{}-s{}-p{}{}", rows, columns, alternate ? 'a' : 'w', warpgroups,
-                     row_blocks, column_blocks, split, stages, persistent_blocks, spread ? "-spread" : "");
+  return fmt::format("hopper-{}x{}-{}{}-c{}x{}x{}-s{}-p{}{}{}", rows, columns, alternate ? 'a' : 'w', warpgroups,
+                     row_blocks, column_blocks, split, stages, persistent_blocks, spread ? "-spread" : "",
+                     wide ? "-wide" : "");
 }
 
 int GemmConfig::shared_bytes() const {
   const int unit_bytes = 32 * width() * 4, units = rows * columns * 4 / unit_bytes;
-  return stages * (rows + columns) * kSwizzleBytes + kBarrierBytes +
+  return stages * (rows + columns) * step_bytes + kBarrierBytes +
          static_cast<int>(divide_up(units, split)) * (split - 1) * unit_bytes;
 }
 

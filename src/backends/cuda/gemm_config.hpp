@@ -9,11 +9,12 @@
 
 namespace cupola::cuda {
 
-// A product at the sizes to tune for. A step is 128 bytes of depth.
+// A product at the sizes to tune for.
 struct GemmSize {
-  int64_t rows, columns, steps;
+  int64_t rows, columns, steps, step_bytes;
   int64_t epilogue_bytes;  // read and written for each element
   bool gathers_moments;    // so each block needs whole rows
+  bool stores_bytes;       // no more than one for each element, so eight of them are half a vector
   int64_t statistics_run;  // 0 unless it writes statistics; a thread's quad must then hold each run whole
 };
 
@@ -30,10 +31,12 @@ struct GemmConfig {
   int persistent_blocks = 0;  // on each multiprocessor, looping over the tiles; 0 launches a block for each tile
   // Idle blocks fill the grid, so that each multiprocessor holds one block of this kernel and one of the next.
   bool spread = false;
+  bool wide = false;  // a thread holds runs of 16 columns
+  int step_bytes = 128;
 
   std::string name() const;
   int cluster() const { return row_blocks * column_blocks * split; }
-  int width() const { return columns % 32 == 0 ? 8 : 4; }
+  int width() const { return wide ? 16 : columns % 32 == 0 ? 8 : 4; }
   int accumulators() const { return rows * columns / 128 / (alternate ? 1 : warpgroups); }
   int shared_bytes() const;
   // Registers go to the consumers from a whole warpgroup of producers, where they need more than an even share.

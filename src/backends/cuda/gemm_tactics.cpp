@@ -11,6 +11,9 @@
 namespace cupola::cuda {
 namespace {
 
+// More products of bytes could overflow 32 bits.
+constexpr int64_t kDeepestSum = 1 << 16;
+
 // A MatMul is a convolution with one tap, whose input is a plain matrix.
 struct Product : Weights {
   Operand input;
@@ -35,17 +38,23 @@ bool fits_tap_map(const ConvCore& core) {
 
 std::optional<Product> product_of(const Group& group) {
   const auto* norm = std::get_if<NormMatMulCore>(&group.core);
-  const auto* matmul = norm != nullptr ? &norm->product : std::get_if<MatMulCore>(&group.core);
+  const MatMulCore* matmul = matmul_of(group.core);
   const auto* conv = std::get_if<ConvCore>(&group.core);
   if (matmul == nullptr && conv == nullptr) return std::nullopt;
   const Operand &input = *operands_of(group.core)[0], &weight = *operands_of(group.core)[1];
   const Slot& slot = group.slots[weight.slot];
-  if (!is_half(slot.dtype) && !(matmul != nullptr ? matmul->allow_tf32 : conv->allow_tf32)) return std::nullopt;
   if (!slot.constant || slot.count == 0 || weight.slot == input.slot || !fits_tensor_map(group, input))
     return std::nullopt;
-  if (matmul != nullptr ? input.shape[0] != 1 : !fits_tap_map(*conv)) return std::nullopt;
-  Product product{
-      {slot.dtype, group.program.loops[1].constant(), 1, weight.shape.back().constant()}, input, weight.slot};
+  const DType dtype = group.slots[input.slot].dtype;
+  const bool has_instruction =
+      is_narrow(group) ? is_quantised(dtype) &&
+                             slot.count.constant() <= kDeepestSum * weight.shape[conv != nullptr ? 0 : 1].constant()
+                       : is_half(dtype) || (matmul != nullptr ? matmul->allow_tf32 : conv->allow_tf32);
+  if (!has_instruction || (matmul != nullptr ? input.shape[0] != 1 : !fits_tap_map(*conv))) return std::nullopt;
+  Product product{{dtype, product_shape(group)[1].constant(), 1, weight.shape.back().constant()}, input, weight.slot};
+  product.pair_distance = pair_distance(group.core);
+  const int64_t tap_bytes = product.channels * static_cast<int64_t>(size_of(dtype));
+  if (norm == nullptr && tap_bytes <= 64) product.step_bytes = tap_bytes <= 32 ? 32 : 64;
   if (conv != nullptr) {
     product.kernel = {weight.shape[1].constant(), weight.shape[2].constant()};
     product.taps = product.kernel[0] * product.kernel[1];
@@ -83,9 +92,10 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
 
   const Expr& rows = group.program.loops[0];
   constexpr int64_t kWeightsThatStayInL2 = int64_t{12} << 20;
-  source.constant("kBand", product.steps() * product.columns * kSwizzleBytes > kWeightsThatStayInL2 ? 8 : 1);
+  source.constant("kBand", product.steps() * product.columns * product.step_bytes > kWeightsThatStayInL2 ? 8 : 1);
   source.constant("kWholeRows", exact_div(rows, int64_t{config.rows} * config.row_blocks) ? 1 : 0);
   source.constant("kSteps", product.steps());
+  source.constant("kStepBytes", product.step_bytes);
   source.constant("kStepElements", product.step_elements());
   source.constant("kStepsPerTap", product.steps_per_tap());
   source.constant("kIsConv", product.conv ? 1 : 0);
@@ -104,11 +114,12 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   source.constant("kInputRuns", product.input_runs);
   source.constant("kResultRun", group.statistics ? group.statistics->run : Statistics::kShortestRun);
   source.text += fmt::format(R"(using Element = {};
+using Sum = {};
 INLINE float epsilon() {{ return {}; }}
 INLINE const float* column_sums(const Operands& p) {{ return reinterpret_cast<const float*>(weights(p) + {}); }}
 )",
-                             type_name(product.dtype), literal(DType::F32, product.norm ? product.norm->epsilon : 0.0),
-                             product.packed_bytes());
+                             type_name(product.dtype), is_integer(product.dtype) ? "int" : "float",
+                             literal(DType::F32, product.norm ? product.norm->epsilon : 0.0), product.packed_bytes());
   return source.text + mma_source("mma", product.dtype, config.columns) + "#include \"gemm.cuh\"\n";
 }
 
@@ -132,7 +143,7 @@ class GemmKernel final : public CudaKernel {
     const int share = config_.rows / config_.column_blocks;
     const std::array box = {static_cast<cuuint32_t>(product_.step_elements()), static_cast<cuuint32_t>(share)};
     Arguments arguments;
-    arguments.add(product_.conv ? tap_map(input, *product_.conv, product_.kernel, share) : box_map(input, box));
+    arguments.add(product_.conv ? tap_map(input, *product_.conv, product_.kernel, box) : box_map(input, box));
     add_operands(arguments, group_, launcher, call);
     arguments.add(call.upcoming.data());
     arguments.add(static_cast<uint32_t>(call.upcoming.size() / 16 * 16));
@@ -164,11 +175,17 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
   const std::optional<Product> product = problem.gpu.arch == 90 ? product_of(problem.group) : std::nullopt;
   if (!product) return;
   const Group& group = problem.group;
+  const int results = product->pair_distance > 0 ? 2 : 1;  // of the product, for each position of the program
+  const auto stores_bytes = [&](const Instruction& here) {
+    return !here.writes() || size_of(group.slots[here.slot].dtype) <= results;
+  };
   const GemmSize size{std::max<int64_t>(evaluate(group.program.loops[0], problem.hints), 1),
                       product->columns,
                       product->steps(),
-                      epilogue_bytes(group),
+                      product->step_bytes,
+                      epilogue_bytes(group) / results,
                       product->norm && product->statistics_slot < 0,
+                      std::ranges::all_of(group.program.code, stores_bytes),
                       group.statistics ? group.statistics->run : 0};
   constexpr size_t kAlwaysTimed = 8, kWithLongShots = 24;
   size_t rank = 0;

@@ -33,7 +33,8 @@ void write_column_sums(const Weights& layout, const std::byte* weights, std::byt
   const std::vector<float>& values = tables[layout.dtype == DType::F16 ? 0 : 1];
   std::vector<uint16_t> column_bits(layout.channels);
   for (int64_t column = 0; column < layout.columns; ++column) {
-    std::memcpy(column_bits.data(), weights + column * layout.channels * 2, column_bits.size() * 2);
+    std::memcpy(column_bits.data(), weights + layout.source_column(column) * layout.channels * 2,
+                column_bits.size() * 2);
     double sum = 0;
     for (const uint16_t bits : column_bits) sum += values[bits];
     store_scalar(DType::F32, sum, to + column * 4);
@@ -41,6 +42,10 @@ void write_column_sums(const Weights& layout, const std::byte* weights, std::byt
 }
 
 }  // namespace
+
+int64_t Weights::source_column(int64_t column) const {
+  return pair_distance == 0 ? column : paired_column(pair_distance, column / 2, column % 2).constant();
+}
 
 Packing pack_weights(const Weights& layout, int width) {
   const auto bytes =
@@ -52,18 +57,23 @@ Packing pack_weights(const Weights& layout, int width) {
       // Of every eight accumulator columns, thread q of a quad holds 2q and 2q + 1.
       const int64_t inside = place % (int64_t{4} * width),
                     column = place - inside + inside % 8 / 2 * width + inside / 8 * 2 + inside % 2;
-      for (int64_t tap = 0; tap < taps && column < layout.columns; ++tap) {
+      if (column >= layout.columns) continue;
+      const std::byte* source = from + layout.source_column(column) * taps * tap_bytes;
+      const int64_t step_bytes = layout.step_bytes, pieces = step_bytes / 16, swizzle = place * pieces / 8 % pieces;
+      for (int64_t tap = 0; tap < taps; ++tap) {
         for (int64_t at = 0; at < tap_bytes; at += 16) {
-          const int64_t step = tap * layout.steps_per_tap() + at / kSwizzleBytes, piece = at / 16 % 8 ^ place % 8;
-          std::memcpy(to + (step * layout.packed_columns() + place) * kSwizzleBytes + piece * 16,
-                      from + (column * taps + tap) * tap_bytes + at, std::min<int64_t>(16, tap_bytes - at));
+          const int64_t step = tap * layout.steps_per_tap() + at / step_bytes, piece = at / 16 % pieces ^ swizzle;
+          std::memcpy(to + (step * layout.packed_columns() + place) * step_bytes + piece * 16,
+                      source + tap * tap_bytes + at, std::min<int64_t>(16, tap_bytes - at));
         }
       }
     }
     if (layout.dtype == DType::F32) round_to_tf32(to, bytes);
     if (layout.with_column_sums) write_column_sums(layout, from, to + layout.packed_bytes());
   };
-  return {fmt::format("hopper {}x{}x{} by {} in {}", layout.columns, taps, layout.channels, width, bytes), bytes, pack};
+  return {fmt::format("hopper {}x{}x{} by {} pairs {} in {}", layout.columns, taps, layout.channels, width,
+                      layout.pair_distance, bytes),
+          bytes, pack};
 }
 
 }  // namespace cupola::cuda

@@ -8,7 +8,26 @@
 namespace cupola::cuda {
 namespace {
 
+CUtensorMapSwizzle swizzle_of(DType dtype, cuuint32_t row_elements) {
+  const size_t bytes = row_elements * size_of(dtype);
+  if (bytes == 32) return CU_TENSOR_MAP_SWIZZLE_32B;
+  return bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+// The instruction's depth and types.
+std::string_view mma_types(DType dtype) {
+  switch (dtype) {
+    case DType::I8: return "k32.s32.s8.s8";
+    case DType::U8: return "k32.s32.u8.s8";
+    case DType::F8E4M3: return "k32.f32.e4m3.e4m3";
+    case DType::F16: return "k16.f32.f16.f16";
+    case DType::BF16: return "k16.f32.bf16.bf16";
+    default: return "k8.f32.tf32.tf32";
+  }
+}
+
 CUtensorMapDataType map_type(DType dtype) {
+  if (is_quantised(dtype)) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (dtype == DType::F32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   return dtype == DType::F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
 }
@@ -43,11 +62,12 @@ CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> bo
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   CUPOLA_CU(cuTensorMapEncodeTiled, &map, map_type(operand.dtype), static_cast<cuuint32_t>(box.size()), operand.data,
             operand.sizes.data(), operand.strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            swizzle_of(operand.dtype, box[0]), CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 
-CUtensorMap tap_map(const MappedOperand& image, const ConvAttr& conv, std::array<int64_t, 2> kernel, int positions) {
+CUtensorMap tap_map(const MappedOperand& image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
+                    std::array<cuuint32_t, 2> box) {
   // The corners bound the first tap of each window, measured from the image's corners, width first.
   std::array<int, 2> lower{}, upper{};
   std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
@@ -58,9 +78,8 @@ CUtensorMap tap_map(const MappedOperand& image, const ConvAttr& conv, std::array
   }
   CUtensorMap map;
   CUPOLA_CU(cuTensorMapEncodeIm2col, &map, map_type(image.dtype), 4, image.data, image.sizes.data(),
-            image.strides.data(), lower.data(), upper.data(),
-            static_cast<cuuint32_t>(kSwizzleBytes / size_of(image.dtype)), positions, steps.data(),
-            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            image.strides.data(), lower.data(), upper.data(), box[0], box[1], steps.data(),
+            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(image.dtype, box[0]), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
@@ -70,23 +89,21 @@ std::string mma_source(const std::string& name, DType dtype, int columns, bool a
   std::string registers, constraints;
   for (int i = 0; i < sums; ++i) {
     registers += fmt::format("{}%{}", i == 0 ? "" : ",", i);
-    constraints += fmt::format("{}\"+f\"(sums[{}])", i == 0 ? "" : ",", i);
+    constraints += fmt::format("{}\"+{}\"(sums[{}])", i == 0 ? "" : ",", is_integer(dtype) ? 'r' : 'f', i);
   }
   const int b = sums, flag = sums + 1, a = sums + 2;
-  const std::string_view types = dtype == DType::F32   ? "k8.f32.tf32.tf32"
-                                 : dtype == DType::F16 ? "k16.f32.f16.f16"
-                                                       : "k16.f32.bf16.bf16";
-  const std::string transposes =
-      dtype == DType::F32 ? "" : fmt::format("{}, {:d}", a_in_registers ? "" : ", 0", b_transposed);
+  std::string options = is_integer(dtype) ? "" : ", 1, 1";  // the operands' signs
+  if (is_half(dtype)) options += fmt::format("{}, {:d}", a_in_registers ? "" : ", 0", b_transposed);
   return fmt::format(
-      R"(INLINE void {}(float (&sums)[{}], {}, u64 b, bool accumulate) {{
-  asm volatile("{{.reg .pred p; setp.ne.u32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, %{}, p, 1, 1{};}}"
+      R"(INLINE void {}({} (&sums)[{}], {}, u64 b, bool accumulate) {{
+  asm volatile("{{.reg .pred p; setp.ne.u32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}{} {{{}}}, {}, %{}, p{};}}"
                : {} : "l"(b), "r"(u32(accumulate)), {});
 }}
 )",
-      name, sums, a_in_registers ? "const u32 (&a)[4]" : "u64 a", flag, columns, types, registers,
-      a_in_registers ? fmt::format("{{%{},%{},%{},%{}}}", a, a + 1, a + 2, a + 3) : fmt::format("%{}", a), b,
-      transposes, constraints, a_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
+      name, is_integer(dtype) ? "int" : "float", sums, a_in_registers ? "const u32 (&a)[4]" : "u64 a", flag, columns,
+      mma_types(dtype), registers,
+      a_in_registers ? fmt::format("{{%{},%{},%{},%{}}}", a, a + 1, a + 2, a + 3) : fmt::format("%{}", a), b, options,
+      constraints, a_in_registers ? R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))" : R"("l"(a))");
 }
 
 }  // namespace cupola::cuda

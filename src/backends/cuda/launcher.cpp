@@ -62,7 +62,8 @@ class Capture {
   Capture(const Capture&) = delete;
   Capture& operator=(const Capture&) = delete;
 
-  CUgraphNode newest_node() const {
+  // The nodes that the next one will follow.
+  std::vector<CUgraphNode> ends() const {
     CUstreamCaptureStatus status{};
     const CUgraphNode* nodes = nullptr;
     const CUgraphEdgeData* edges = nullptr;
@@ -72,10 +73,15 @@ class Capture {
               ? api.capture_info_with_edges(stream_, &status, nullptr, nullptr, &nodes, &edges, &count)
               : api.cuStreamGetCaptureInfo(stream_, &status, nullptr, nullptr, &nodes, &count),
           "cuStreamGetCaptureInfo");
-    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE || count != 1) {
-      fail(ErrorKind::Device, "cuStreamGetCaptureInfo gave state {} and {} nodes after a launch", int{status}, count);
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
+      fail(ErrorKind::Device, "cuStreamGetCaptureInfo gave state {} after a launch", int{status});
     }
-    return nodes[0];
+    return {nodes, nodes + count};
+  }
+
+  void continue_from(std::vector<CUgraphNode> nodes) const {
+    CUPOLA_CU(cuStreamUpdateCaptureDependencies, stream_, nodes.data(), nodes.size(),
+              CU_STREAM_SET_CAPTURE_DEPENDENCIES);
   }
 
   Owned<CUgraph> finish() {
@@ -93,9 +99,9 @@ class Capture {
 
 LaunchSettings launch_settings(const Gpu& gpu, void* index_error_flag) {
   // Graphs have had such edges since CUDA 12.3.
-  const bool overlap =
-      gpu.has_dependent_launch() && driver().version >= 12030 && environment_variable("CUPOLA_NO_PDL") != "1";
-  return {primary_context(gpu.ordinal), overlap, index_error_flag};
+  const bool has_overlap = gpu.has_dependent_launch() && driver().version >= 12030;
+  const bool wanted = environment_variable("CUPOLA_NO_PDL") != "1";
+  return {primary_context(gpu.ordinal), has_overlap && wanted, index_error_flag, wanted};
 }
 
 void** ParameterBuffer::fill(const Function& function, const Arguments& arguments) {
@@ -142,13 +148,19 @@ void StreamLauncher::call_library(const std::function<void(CUstream)>& call) {
 }
 
 std::vector<Bytes> find_upcoming(std::span<const Launch> launches) {
-  std::vector<Bytes> upcoming(launches.size());
-  Bytes next;
+  // For each launch, the first sizeable constants from there on.
+  std::vector<Bytes> onwards(launches.size() + 1);
   for (size_t i = launches.size(); i-- > 0;) {
-    upcoming[i] = next;
     const Bytes run = longest_run(launches[i].constants);
     // The copy engine prefetches in units of 16 bytes.
-    if (run.size() >= kLeastPrefetch) next = run.first(std::min(run.size() / 16 * 16, kMostPrefetch));
+    onwards[i] =
+        run.size() < kLeastPrefetch ? onwards[i + 1] : run.first(std::min(run.size() / 16 * 16, kMostPrefetch));
+  }
+  // Each launch of a wave prefetches for its counterpart in the next.
+  std::vector<Bytes> upcoming(launches.size());
+  for (size_t first = 0, end = 1; first < launches.size(); first = end++) {
+    while (end < launches.size() && launches[end].beside_previous) ++end;
+    for (size_t i = first; i < end; ++i) upcoming[i] = onwards[std::min(i + end - first, launches.size())];
   }
   return upcoming;
 }
@@ -189,13 +201,35 @@ class LaunchGraph::Recorder final : public StreamLauncher {
   void launch(const Function& function, const Grid& grid, const Arguments& arguments) override {
     StreamLauncher::launch(function, grid, arguments);
     if (nodes == nullptr) return;
-    nodes->push_back({capture_.newest_node(), {arguments.bytes().begin(), arguments.bytes().end()}});
+    nodes->push_back({capture_.ends().at(0), {arguments.bytes().begin(), arguments.bytes().end()}});
+  }
+
+  // Before each launch: starts another branch from where the last one started, or else joins the branches so far.
+  void place(bool beside_previous) {
+    Frontier now{capture_.ends(), previous_is_ours_};
+    if (!beside_previous && branches_.nodes.empty()) {
+      fork_ = std::move(now);
+      return;
+    }
+    for (CUgraphNode node : now.nodes) {
+      if (std::ranges::count(branches_.nodes, node) == 0) branches_.nodes.push_back(node);
+    }
+    branches_.is_ours = branches_.is_ours && now.is_ours;
+    if (!beside_previous) fork_ = std::exchange(branches_, {{}, true});
+    capture_.continue_from(fork_.nodes);
+    previous_is_ours_ = fork_.is_ours;
   }
 
   std::vector<Node>* nodes = nullptr;  // where to note launches
 
  private:
+  struct Frontier {
+    std::vector<CUgraphNode> nodes;
+    bool is_ours;
+  };
+
   const Capture& capture_;
+  Frontier fork_{{}, false}, branches_{{}, true};
 };
 
 class LaunchGraph::Patcher final : public Launcher {
@@ -249,7 +283,8 @@ LaunchGraph::LaunchGraph(const LaunchSettings& settings, std::span<const Launch>
     }
     Capture capture(settings.context, idle);
     Recorder recorder(settings, idle, capture);
-    for (; i < launches.size() && is_capturable(i); ++i) {
+    for (const size_t first = i; i < launches.size() && is_capturable(i); ++i) {
+      recorder.place(settings.forks && i > first && launches[i].beside_previous);
       if (launches[i].external) externals_.push_back({i, upcoming[i], launches[i].slots, {}, parts_.size() - 1});
       recorder.nodes = launches[i].external ? &externals_.back().nodes : nullptr;
       enqueue(recorder, launches, i, sizes, upcoming[i]);

@@ -15,9 +15,10 @@ struct LaunchSettings {
   CUcontext context = nullptr;
   bool overlap = false;  // programmatic dependent launch
   void* index_error_flag = nullptr;
+  bool forks = false;  // in a graph, launches that are beside each other are branches
 };
 
-// Overlap is on wherever the GPU and the driver have it, unless CUPOLA_NO_PDL is 1.
+// Both are on wherever the GPU and the driver have them, unless CUPOLA_NO_PDL is 1.
 LaunchSettings launch_settings(const Gpu& gpu, void* index_error_flag);
 
 // A kernel's argument as the driver reads it: aligned for tensor maps, with zeros for the struct's tail padding.
@@ -42,13 +43,15 @@ class StreamLauncher : public Launcher {
   void call_library(const std::function<void(CUstream)>& call) override;
   void* index_error_flag() const override { return settings_.index_error_flag; }
 
+ protected:
+  // Other work is waited for in full: it may write what our kernels take for constants, and a graph can overlap
+  // kernel nodes only.
+  bool previous_is_ours_ = false;
+
  private:
   LaunchSettings settings_;
   CUstream stream_;
   ParameterBuffer parameters_;
-  // Other work is waited for in full: it may write what our kernels take for constants, and a graph can overlap
-  // kernel nodes only.
-  bool previous_is_ours_ = false;
 };
 
 // For each launch, the Call::upcoming to give it.

@@ -89,15 +89,16 @@ class EpilogueMatcher {
 
 std::optional<SimpleEpilogue> match_simple_epilogue(const Group& group) {
   const std::optional<DType> dtype = library_dtype(group);
-  return dtype ? EpilogueMatcher(group, *dtype).match() : std::nullopt;
+  const bool is_plain = dtype && !is_narrow(group) && pair_distance(group.core) == 0;
+  return is_plain ? EpilogueMatcher(group, *dtype).match() : std::nullopt;
 }
 
 std::optional<DType> library_dtype(const Group& group) {
   const std::vector<const Operand*> operands = operands_of(group.core);
   if (operands.size() < 2) return std::nullopt;
   const DType dtype = group.slots[operands[0]->slot].dtype;
-  if (group.slots[operands[1]->slot].dtype != dtype || !(is_half(dtype) || dtype == DType::F32)) return std::nullopt;
-  return dtype;
+  const bool has_it = is_narrow(group) ? dtype != DType::U8 : is_half(dtype) || dtype == DType::F32;
+  return has_it && group.slots[operands[1]->slot].dtype == dtype ? std::optional(dtype) : std::nullopt;
 }
 
 bool is_static(const Operand& operand) {
@@ -111,8 +112,8 @@ LibraryKernel::LibraryKernel(const Problem& problem)
       slots_(problem.group.slots),
       group_slots_(slots_.size()) {}
 
-Operand LibraryKernel::add_slot(const Shape& shape) {
-  slots_.push_back({dtype_, element_count(shape)});
+Operand LibraryKernel::add_slot(DType dtype, const Shape& shape) {
+  slots_.push_back({dtype, element_count(shape)});
   Operand dense{static_cast<int>(slots_.size()) - 1, 0, shape, dense_strides(shape)};
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     if (shape[axis] == 1) dense.strides[axis] = 0;
@@ -127,29 +128,31 @@ bool LibraryKernel::is_usable(const Operand& operand) const {
 Operand LibraryKernel::stage_input(const Operand& operand, bool fit) {
   if (fit && is_usable(operand)) return operand;
   if (!copy_) copy_.emplace(gpu_);
-  return before_.emplace_back(Transfer{add_slot(operand.shape), operand}).to;
+  return before_.emplace_back(Transfer{add_slot(dtype_, operand.shape), operand}).to;
 }
 
 Operand LibraryKernel::stage_result(const Operand& operand) {
   if (is_usable(operand)) return operand;
   if (!copy_) copy_.emplace(gpu_);
-  return after_.emplace_back(Transfer{operand, add_slot(operand.shape)}).from;
+  return after_.emplace_back(Transfer{operand, add_slot(dtype_, operand.shape)}).from;
 }
 
 SimpleEpilogue LibraryKernel::stage_product(const Problem& problem) {
-  const Group rest = epilogue_of(problem.group, dtype_);
+  const DType sums = is_integer(dtype_) ? DType::I32 : is_quantised(dtype_) ? DType::F32 : dtype_;
+  const Group rest = epilogue_of(problem.group, sums);
   epilogue_ = build_loop_kernel({problem.gpu, rest, problem.hints});
-  const Operand product = add_slot(problem.group.program.loops);
+  const Operand product = add_slot(sums, product_shape(problem.group));
   product_slot_ = product.slot;
   return {product};
 }
 
 void* LibraryKernel::address(const Operand& operand, const Call& call) const {
-  return static_cast<std::byte*>(call.slots[operand.slot]) + evaluate(operand.offset, call.sizes) * size_of(dtype_);
+  return static_cast<std::byte*>(call.slots[operand.slot]) +
+         evaluate(operand.offset, call.sizes) * size_of(dtype_of(operand));
 }
 
 size_t LibraryKernel::extra_slot_bytes(size_t slot, Sizes sizes) const {
-  return align_for_device(evaluate(slots_[slot].count, sizes) * size_of(dtype_));
+  return align_for_device(evaluate(slots_[slot].count, sizes) * size_of(slots_[slot].dtype));
 }
 
 size_t LibraryKernel::workspace_bytes(Sizes sizes) const {

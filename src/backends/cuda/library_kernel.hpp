@@ -49,6 +49,7 @@ class LibraryKernel : public CudaKernel {
   void* address(const Operand& operand, const Call& call) const;
   const Gpu& gpu() const { return gpu_; }
   DType dtype() const { return dtype_; }
+  DType dtype_of(const Operand& operand) const { return slots_[operand.slot].dtype; }
 
   virtual size_t scratch_bytes(Sizes sizes) const = 0;
   // The call has the extra slots, and its workspace is the scratch memory.
@@ -59,7 +60,7 @@ class LibraryKernel : public CudaKernel {
     Operand to, from;
   };
 
-  Operand add_slot(const Shape& shape);
+  Operand add_slot(DType dtype, const Shape& shape);
   bool is_usable(const Operand& operand) const;
   size_t extra_slot_bytes(size_t slot, Sizes sizes) const;
   void transfer(Launcher& launcher, const Transfer& transfer, const Call& call) const;

@@ -24,8 +24,10 @@ Tactic matrix_vector_tactic(const Problem& problem, const Tiling& tiling) {
     const auto& core = std::get<MatMulCore>(group.core);
     TemplateConfig config;
     config.type("T", group.slots[core.a.slot].dtype)
+        .type("Weight", group.slots[core.b.slot].dtype)
+        .constant("kFourBits", core.scales.has_value())
         .constant("kWeightRows", core.b.shape[1].constant())
-        .constant("kDepth", core.b.shape[2].constant())
+        .constant("kDepth", core.a.shape[2].constant())
         .constant("kRows", tiling.rows)
         .constant("kColumns", tiling.columns)
         .constant("kVector", tiling.vector)
@@ -35,10 +37,12 @@ Tactic matrix_vector_tactic(const Problem& problem, const Tiling& tiling) {
         .size("rows", core.a.shape[1])
         .operand("a", core.a)
         .operand("b", core.b);
+    if (core.scales) config.operand("scales", *core.scales);
     const TemplateKernel::Geometry geometry{
         ceil_div(core.a.shape[1], tiling.rows) * ceil_div(core.b.shape[1], tiling.teams() * tiling.columns),
         32 * tiling.teams() * tiling.team_warps};
-    const std::string source = config.source(group, "matrix_vector.cuh", epilogue_source(group, 1));
+    const std::string source =
+        config.source(group, "matrix_vector.cuh", epilogue_source(group, core.pair_distance > 0 ? 2 : 1));
     return std::make_shared<TemplateKernel>(gpu, group, source, "matrix_vector", geometry);
   };
   return {fmt::format("matrix-vector {}x{} warps{} unroll{}", tiling.rows, tiling.columns, tiling.team_warps,
@@ -52,27 +56,36 @@ void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tact
   const auto* core = std::get_if<MatMulCore>(&problem.group.core);
   if (!core || core->a.shape[0] != 1) return;
   const Slot& weights = problem.group.slots[core->b.slot];
-  const Expr &columns = core->b.shape[1], &depth = core->b.shape[2];
+  const Expr &columns = core->b.shape[1], &depth = core->a.shape[2];
   const auto is_fixed = [](const Expr& size) {
     return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 30;
   };
   const int64_t rows = std::max<int64_t>(1, evaluate(core->a.shape[1], problem.hints));
-  if (!weights.constant || !(is_half(weights.dtype) || weights.dtype == DType::F32) || !is_fixed(columns) ||
-      !is_fixed(depth) || rows > kMostRows) {
+  const bool has_type = is_half(weights.dtype) || weights.dtype == DType::F32 || is_narrow(problem.group);
+  if (!weights.constant || !has_type || !is_fixed(columns) || !is_fixed(depth) || rows > kMostRows) {
     return;
   }
 
   int vector = static_cast<int>(16 / size_of(weights.dtype));
-  while (!splits_into_vectors(core->a, vector) || !splits_into_vectors(core->b, vector)) vector /= 2;
+  const auto input_bytes = static_cast<int>(size_of(problem.group.slots[core->a.slot].dtype));
+  const auto splits = [&] {
+    return splits_into_vectors(core->a, std::min(vector, 16 / input_bytes)) && splits_into_vectors(core->b, vector);
+  };
+  if (core->scales && !splits()) return;
+  while (!splits()) vector /= 2;
+  if (core->scales) vector = kWeightGroup;
   const int64_t warp_slices = ceil_div(depth, 32 * vector).constant();
 
   std::vector<Tiling> tilings;
   const auto offer = [&](int team_columns, int64_t most_warps) {
     // No wider than still leaves a team for each multiprocessor.
     while (team_columns > 1 && columns.constant() < team_columns * problem.gpu.multiprocessors) team_columns /= 2;
+    if (core->pair_distance > 0) team_columns = std::max(team_columns, 2);
     const auto warps = static_cast<int>(std::min(most_warps, warp_slices));
     // Two steps of weights and one of inputs are in registers at once.
-    const int64_t slices = ceil_div(warp_slices, warps).constant(), most_unroll = 28 / (2 * team_columns + rows);
+    const int64_t slices = ceil_div(warp_slices, warps).constant(),
+                  input_loads = rows * std::max(1, vector * input_bytes / 16);
+    const int64_t most_unroll = std::max<int64_t>(28 / (2 * team_columns + input_loads), 1);
     const auto unroll = static_cast<int>(ceil_div(slices, ceil_div(slices, most_unroll)).constant());
     const Tiling tiling{static_cast<int>(rows), team_columns, vector, unroll, warps};
     if (std::ranges::count(tilings, tiling) > 0) return;

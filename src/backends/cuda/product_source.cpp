@@ -7,7 +7,8 @@ namespace cupola::cuda {
 
 ProductSource::ProductSource(const Group& group, const Weights& weights, int weight_slot, int width,
                              const ConvCore* conv)
-    : text(operands_source(group) + epilogue_source(group, width)) {
+    : text(operands_source(group) +
+           epilogue_source(group, width, "Epilogue", group.statistics ? group.statistics->source : -1)) {
   size("rows", group.program.loops[0]);
   constant("kColumns", weights.columns);
   constant("kPackedColumns", weights.packed_columns());

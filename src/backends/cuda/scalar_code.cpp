@@ -106,6 +106,14 @@ std::optional<int> ScalarCode::lane_step(int instruction) const {
   return step == 0 || exact_div(first, width_) ? std::optional(step) : std::nullopt;
 }
 
+bool ScalarCode::is_same_in_each_lane(int instruction) const {
+  const Instruction& here = code_[instruction];
+  if (!varies_with_lane(instruction)) return true;
+  if (here.code == Code::Index) return lane_step(instruction) == 0;
+  return here.code == Code::Apply &&
+         std::ranges::all_of(here.args, [&](int arg) { return arg < 0 || is_same_in_each_lane(arg); });
+}
+
 std::string ScalarCode::index_source(const Expr& index, int copy, int lane) {
   const Expr position = at_lane(index, lane);
   return expr_source(position, fits_int(position) ? "int" : "i64", [&](const Atom& atom) {
@@ -186,7 +194,9 @@ void ScalarCode::forget_inner() {
 void ScalarCode::effect(int instruction, int copy, const std::string& guard) {
   const Instruction& here = code_[instruction];
   const int lanes = varies_with_lane(instruction) ? width_ : 1;
-  if (here.code == Code::Store && here.args[1] < 0 && lane_step(instruction) == 1) {
+  if (here.code == Code::Store && (here.args[1] < 0 || is_same_in_each_lane(here.args[1])) &&
+      lane_step(instruction) == 1) {
+    const std::string condition = here.args[1] < 0 ? guard : guard + " && " + value(here.args[1], copy, 0);
     // Saturating takes two values at a time, so the store does it.
     const int source = saturates(here) ? code_[here.args[0]].args[0] : here.args[0];
     std::string values, type = type_name(group_.slots[here.slot].dtype), to = address(instruction, copy, 0);
@@ -195,8 +205,8 @@ void ScalarCode::effect(int instruction, int copy, const std::string& guard) {
       type = fmt::format("Saturating<{}>", type);
       to = fmt::format("reinterpret_cast<{}*>({})", type, to);
     }
-    line(fmt::format("store_pack_if<{}, {}, {}>({}, {}, {{{}}});", type, type_name(code_[source].type), width_, guard,
-                     to, values));
+    line(fmt::format("store_pack_if<{}, {}, {}>({}, {}, {{{}}});", type, type_name(code_[source].type), width_,
+                     condition, to, values));
     return;
   }
   for (int lane = 0; lane < lanes; ++lane) {

@@ -55,6 +55,7 @@ class ScalarCode {
   Expr at_lane(const Expr& index, int lane) const;
   // How far apart the lanes of an access lie, where that is 0, or 1 with the first aligned.
   std::optional<int> lane_step(int instruction) const;
+  bool is_same_in_each_lane(int instruction) const;
   std::string index_source(const Expr& index, int copy, int lane);
   std::string address(int instruction, int copy, int lane);
   std::string compute(int instruction, int copy, int lane);

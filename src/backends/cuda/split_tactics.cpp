@@ -1,65 +1,119 @@
-// Products that do part of a norm's work, run as two kernels: a loop nest, and any tactic of the plain product.
+// Groups run as several kernels in turn, so that the tactics of plainer groups serve them.
+#include <algorithm>
+
 #include "backends/cuda/tactics.hpp"
+#include "fuse/program.hpp"
+#include "ir/error.hpp"
 
 namespace cupola::cuda {
 namespace {
 
-using Halves = std::pair<Group, Group>;
+using KernelPtr = std::shared_ptr<const CudaKernel>;
 
-class TwoKernels final : public CudaKernel {
+class InTurn final : public CudaKernel {
  public:
-  // `between` is the size of the extra slot that the two share, if they have one.
-  TwoKernels(std::shared_ptr<const CudaKernel> first, std::shared_ptr<const CudaKernel> second, const Expr& between)
-      : first_(std::move(first)), second_(std::move(second)), between_(ceil_div(between, 256) * 256) {}
+  // The `extra` slots follow the group's own, and lie in the workspace.
+  InTurn(std::vector<KernelPtr> kernels, std::span<const Slot> extra) : kernels_(std::move(kernels)) {
+    for (const Slot& slot : extra)
+      extra_bytes_.push_back(ceil_div(slot.count * static_cast<int64_t>(size_of(slot.dtype)), 256) * 256);
+  }
 
   size_t workspace_bytes(Sizes sizes) const override {
-    return evaluate(between_, sizes) + std::max(first_->workspace_bytes(sizes), second_->workspace_bytes(sizes));
+    size_t bytes = 0;
+    for (const KernelPtr& kernel : kernels_) bytes = std::max(bytes, kernel->workspace_bytes(sizes));
+    for (const Expr& extra : extra_bytes_) bytes += evaluate(extra, sizes);
+    return bytes;
   }
+
   std::optional<Packing> packing(int slot) const override {
-    const std::optional<Packing> packing = first_->packing(slot);
-    return packing ? packing : second_->packing(slot);
+    for (const KernelPtr& kernel : kernels_) {
+      if (std::optional<Packing> packing = kernel->packing(slot)) return packing;
+    }
+    return std::nullopt;
   }
 
   void enqueue(Launcher& launcher, const Call& call) const override {
     std::vector<void*> slots(call.slots.begin(), call.slots.end());
-    if (between_ != 0) slots.push_back(call.workspace);
     Call inner = call;
+    for (const Expr& bytes : extra_bytes_) {
+      slots.push_back(inner.workspace);
+      inner.workspace = static_cast<std::byte*>(inner.workspace) + evaluate(bytes, call.sizes);
+    }
     inner.slots = slots;
-    inner.workspace = static_cast<std::byte*>(call.workspace) + evaluate(between_, call.sizes);
-    first_->enqueue(launcher, inner);
-    inner.backwards = !call.backwards;
-    second_->enqueue(launcher, inner);
+    for (const KernelPtr& kernel : kernels_) {
+      kernel->enqueue(launcher, inner);
+      inner.backwards = !inner.backwards;
+    }
   }
 
  private:
-  std::shared_ptr<const CudaKernel> first_, second_;
-  Expr between_;
+  std::vector<KernelPtr> kernels_;
+  std::vector<Expr> extra_bytes_;
 };
+
+bool has_core(const Group& group) { return !std::holds_alternative<std::monostate>(group.core); }
+
+// One tactic for each that `is_wanted` of the one product among the parts. The others are loop nests.
+void add_around_product(const Problem& problem, std::vector<Group> given, fmt::string_view name,
+                        const std::function<bool(const Tactic&)>& is_wanted, std::vector<Tactic>& tactics) {
+  const auto parts = std::make_shared<const std::vector<Group>>(std::move(given));
+  const Group& product = *std::ranges::find_if(*parts, has_core);
+  for (const Tactic& inner : all_tactics({problem.gpu, product, problem.hints})) {
+    if (!is_wanted(inner)) continue;
+    Tactic& tactic = tactics.emplace_back(inner);
+    tactic.name = fmt::format(fmt::runtime(name), inner.name);
+    tactic.build = [parts, build = inner.build, gpu = problem.gpu, own_slots = problem.group.slots.size(),
+                    hints = std::vector(problem.hints.begin(), problem.hints.end())]() -> KernelPtr {
+      const auto multiplies = std::static_pointer_cast<const CudaKernel>(build());
+      if (!multiplies) return nullptr;
+      std::vector<KernelPtr> kernels;
+      for (const Group& part : *parts)
+        kernels.push_back(has_core(part) ? multiplies : build_loop_kernel({gpu, part, hints}));
+      return std::make_shared<InTurn>(std::move(kernels), std::span(parts->front().slots).subspan(own_slots));
+    };
+  }
+}
+
+KernelPtr build_likeliest(const Problem& problem) {
+  std::vector<Tactic> tactics = all_tactics(problem);
+  std::ranges::stable_sort(
+      tactics, {}, [](const Tactic& tactic) { return std::pair(tactic.reference_only, tactic.prepares_each_size); });
+  std::shared_ptr<const Kernel> kernel;
+  for (auto tactic = tactics.begin(); !kernel; ++tactic) kernel = tactic->build();
+  return std::static_pointer_cast<const CudaKernel>(kernel);
+}
 
 }  // namespace
 
 void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
-  const bool norm_first = std::holds_alternative<NormMatMulCore>(problem.group.core);
-  if (!norm_first && !problem.group.statistics) return;
-  const auto halves =
-      std::make_shared<const Halves>(norm_first ? split_norm(problem.group) : split_statistics(problem.group));
-  const Slot& extra = halves->first.slots.back();
-  const Expr between = norm_first ? extra.count * static_cast<int64_t>(size_of(extra.dtype)) : 0;
-  // With statistics our own product does the norm's part for next to nothing, so it is not timed without them.
-  const bool is_free = !norm_first || std::get<NormMatMulCore>(problem.group.core).statistics;
-  const Gpu& gpu = problem.gpu;
-  const Sizes hints = problem.hints;
-  for (const Tactic& tactic : all_tactics({gpu, norm_first ? halves->second : halves->first, hints})) {
-    if (is_free && tactic.name.starts_with("hopper")) continue;
-    const auto build = [=, sizes = std::vector(hints.begin(), hints.end())]() -> std::shared_ptr<const Kernel> {
-      const auto product = std::static_pointer_cast<const CudaKernel>(tactic.build());
-      if (!product) return nullptr;
-      const auto loops = build_loop_kernel({gpu, norm_first ? halves->first : halves->second, sizes});
-      return std::make_shared<TwoKernels>(norm_first ? loops : product, norm_first ? product : loops, between);
-    };
-    tactics.push_back({norm_first ? "norm+" + tactic.name : tactic.name + "+statistics", build, tactic.reference_only,
-                       tactic.long_shot, tactic.rank, tactic.prepares_each_size});
+  const Group& group = problem.group;
+  const auto is_not_ours = [](const Tactic& tactic) { return !tactic.name.starts_with("hopper"); };
+  if (const auto* norm = std::get_if<NormMatMulCore>(&group.core)) {
+    auto [first, second] = split_norm(group);
+    // With statistics our own product does the norm's part for next to nothing, so it is not timed without them.
+    const auto is_wanted = [&](const Tactic& tactic) { return !norm->statistics || is_not_ours(tactic); };
+    add_around_product(problem, {std::move(first), std::move(second)}, "norm+{}", is_wanted, tactics);
+  } else if (group.statistics) {
+    auto [first, second] = split_statistics(group);
+    add_around_product(problem, {std::move(first), std::move(second)}, "{}+statistics", is_not_ours, tactics);
+  } else if (is_narrow(group) && !group.program.code.empty()) {
+    const auto is_library = [](const Tactic& tactic) { return tactic.prepares_each_size; };
+    add_around_product(problem, split_widening(group), "widen+{}", is_library, tactics);
   }
+}
+
+void add_stage_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
+  if (problem.group.before.empty()) return;
+  const auto build = [gpu = problem.gpu, &group = problem.group,
+                      hints = std::vector(problem.hints.begin(), problem.hints.end())] {
+    std::vector<KernelPtr> kernels;
+    for (Group& stage : stages_of(group)) {
+      if (!has_core(stage)) normalise_loops(stage.program);
+      kernels.push_back(build_likeliest({gpu, stage, hints}));
+    }
+    return std::make_shared<InTurn>(std::move(kernels), std::span<const Slot>());
+  };
+  tactics.push_back({"stages", build});
 }
 
 }  // namespace cupola::cuda

@@ -13,26 +13,34 @@
 namespace cupola::cuda {
 namespace {
 
+// What sets a group apart. A family is asked only about groups whose features it takes.
+enum Feature : uint8_t { kStatistics = 1, kNarrow = 2, kStages = 4 };
+
+unsigned features_of(const Group& group) {
+  return (group.statistics ? kStatistics : 0) | (is_narrow(group) ? kNarrow : 0) | (group.before.empty() ? 0 : kStages);
+}
+
 struct Family {
   std::string_view name;
   void (*add)(const Problem& problem, std::vector<Tactic>& tactics);
-  bool writes_statistics = false;
-  bool takes_narrow = false;  // groups for which is_narrow holds
+  unsigned takes = 0;
 };
 
 // Those that hold a reference tactic come first.
 constexpr Family kFamilies[] = {
-    {"loop", add_loop_tactics, false, true},
-    {"attention", add_attention_tactics},
-    {"hopper_attention", add_hopper_attention_tactics},
+    {"loop", add_loop_tactics, kNarrow},
+    {"stages", add_stage_tactics, kStages},
+    {"excite", add_excite_tactics, kStages},
+    {"attention", add_attention_tactics, kNarrow},
+    {"hopper_attention", add_hopper_attention_tactics, kNarrow},
     {"scan_and_sort", add_scan_and_sort_tactics},
     {"plugin", add_plugin_tactics},
     {"depthwise", add_depthwise_tactics},
-    {"matrix_vector", add_matrix_vector_tactics},
-    {"split", add_split_tactics, true},
-    {"hopper", add_hopper_gemm_tactics, true},
+    {"matrix_vector", add_matrix_vector_tactics, kNarrow},
+    {"split", add_split_tactics, kStatistics | kNarrow},
+    {"hopper", add_hopper_gemm_tactics, kStatistics | kNarrow},
     {"hopper_image", add_hopper_image_conv_tactics},
-    {"cublaslt", add_cublaslt_tactics},
+    {"cublaslt", add_cublaslt_tactics, kNarrow},
     {"cudnn_conv", add_cudnn_conv_tactics},
     {"cudnn_attention", add_cudnn_attention_tactics},
 };
@@ -41,8 +49,7 @@ constexpr Family kFamilies[] = {
 std::vector<Tactic> collect(const Problem& problem, int per_family) {
   std::vector<Tactic> all;
   for (const Family& family : kFamilies) {
-    if (problem.group.statistics && !family.writes_statistics) continue;
-    if (is_narrow(problem.group) && !family.takes_narrow) continue;
+    if ((features_of(problem.group) & ~family.takes) != 0) continue;
     std::vector<Tactic> tactics;
     family.add(problem, tactics);
     if (per_family > 0 && std::ssize(tactics) > per_family) tactics.resize(per_family);

@@ -32,8 +32,11 @@ void add_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics)
 void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_depthwise_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics);
-// A NormMatMul group, or one with statistics, as a loop nest beside each tactic of the plain product.
+// A NormMatMul group, one with statistics, or a narrow one, as loop nests beside each tactic of the plain product.
 void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// A group with others before it: as the likeliest kernel of each, and as one kernel.
+void add_stage_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // MatMul and Conv on wgmma and TMA.
 void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // Conv on wgmma, for the four channels of an image.

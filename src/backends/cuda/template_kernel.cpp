@@ -64,7 +64,8 @@ void TemplateKernel::launch(Launcher& launcher, Sizes sizes, const Arguments& ar
   }
   const Grid grid{.blocks = {static_cast<unsigned>(blocks), 1, 1},
                   .threads = static_cast<unsigned>(geometry_.threads),
-                  .shared_bytes = static_cast<unsigned>(geometry_.shared_bytes)};
+                  .shared_bytes = static_cast<unsigned>(geometry_.shared_bytes),
+                  .cluster = static_cast<unsigned>(geometry_.cluster)};
   launcher.launch(*function_, grid, arguments);
 }
 

@@ -33,6 +33,7 @@ class TemplateKernel : public CudaKernel {
     Expr blocks;
     int threads;
     int shared_bytes = 0;
+    int cluster = 1;
   };
 
   TemplateKernel(const Gpu& gpu, Group group, const std::string& source, const std::string& entry, Geometry geometry);

@@ -61,7 +61,7 @@ const std::vector<Case>& all_cases() {
   static const std::vector<Case> list = [] {
     Cases cases;
     for (const auto add : {add_pointwise_cases, add_movement_cases, add_reduction_cases, add_scan_and_sort_cases,
-                           add_matmul_cases, add_conv_cases, add_attention_cases, add_narrow_cases}) {
+                           add_matmul_cases, add_conv_cases, add_attention_cases, add_narrow_cases, add_fused_cases}) {
       add(cases);
     }
     return cases.list;

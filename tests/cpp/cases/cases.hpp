@@ -61,6 +61,15 @@ void add_matmul_cases(Cases& cases);
 void add_conv_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
 void add_narrow_cases(Cases& cases);
+void add_fused_cases(Cases& cases);
+void add_byte_cases(Cases& cases);  // for the GPU alone, so not among all_cases
+
+// The SiLU of each row's first half, times its second half.
+Value gated(Value x);
+// One product for queries, keys and values, a rotary embedding of the first two, and their attention.
+void add_rotary(Model& m, const Expr& batch, const Expr& tokens, int64_t heads, int64_t key_heads, int64_t depth);
+// Of [images, height, width, channels].
+Value excited(Model& m, Value x, int64_t hidden);
 
 const std::vector<Case>& all_cases();
 

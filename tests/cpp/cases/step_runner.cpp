@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "fuse/program.hpp"
 #include "ir/error.hpp"
 #include "plan/samples.hpp"
 
@@ -42,6 +43,13 @@ SlotContents StepRunner::run(const std::shared_ptr<const Kernel>& kernel, const 
     }
   }
   return after;
+}
+
+std::vector<Group> without_pairs_or_stages(const Group& group) {
+  if (group.before.empty()) return {pair_distance(group.core) > 0 ? as_loops(group) : group};
+  std::vector<Group> stages = stages_of(group);
+  for (Group* loops : {&stages.front(), &stages.back()}) normalise_loops(loops->program);
+  return stages;
 }
 
 std::optional<std::string> difference(const Tensor& expected, const Tensor& actual, double tolerance) {

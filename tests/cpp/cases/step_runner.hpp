@@ -28,6 +28,9 @@ class StepRunner {
   ConstantPool constants_;
 };
 
+// The group as some that every backend takes, on the same slots.
+std::vector<Group> without_pairs_or_stages(const Group& group);
+
 // One line on how `actual` differs, unless it is within the relative `tolerance`. Integers must be equal.
 std::optional<std::string> difference(const Tensor& expected, const Tensor& actual, double tolerance);
 

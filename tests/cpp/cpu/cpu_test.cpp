@@ -41,7 +41,7 @@ void for_each_instruction_set(const std::function<void()>& check) {
 
 // Runs each step apart, on poisoned memory and with guard bytes after every slot.
 std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes) {
-  const Schedule schedule = fuse(graph);
+  const Schedule schedule = fuse(graph, {.pairs = true, .excitations = true, .waves = true});
   std::vector<Tensor> buffers, outputs(graph.outputs.size());
   for (const Buffer& buffer : schedule.buffers) {
     Tensor& tensor = buffers.emplace_back(Tensor::allocate(buffer.dtype, {evaluate(buffer.count, sizes)}));
@@ -50,7 +50,11 @@ std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& i
   }
   const auto backend = cpu::make_backend();
   const auto queue = backend->make_queue();
-  for (const Step& step : schedule.steps) {
+  std::vector<Step> steps;
+  for (const Step& whole : schedule.steps) {
+    for (Group& part : without_pairs_or_stages(whole.group)) steps.push_back({std::move(part), whole.buffers});
+  }
+  for (const Step& step : steps) {
     if (is_empty(step.group, sizes)) continue;
     SlotContents before;
     for (const int buffer : step.buffers) before.push_back(buffers[buffer]);

@@ -14,6 +14,7 @@
 #include "backends/cuda/backend.hpp"
 #include "cases/cases.hpp"
 #include "cases/step_runner.hpp"
+#include "fuse/program.hpp"
 #include "plan/samples.hpp"
 #include "platform/parallel.hpp"
 
@@ -24,6 +25,40 @@ void PrintTo(const Case& test_case, std::ostream* out) { *out << test_case.name;
 namespace {
 
 constexpr std::array kArchitectures = {75, 87, 90, 120};
+
+const std::vector<Case>& gpu_cases() {
+  static const std::vector<Case> list = [] {
+    Cases cases{all_cases()};
+    add_byte_cases(cases);
+    return cases.list;
+  }();
+  return list;
+}
+
+// An attention with an 8-bit result, as one into an extra slot and a loop nest.
+std::vector<Group> split_saturation(Group wide) {
+  auto& core = std::get<AttentionCore>(wide.core);
+  const int result = std::exchange(core.result.slot, static_cast<int>(wide.slots.size()));
+  const Slot extra{.dtype = wide.slots[core.q.slot].dtype, .count = wide.slots[result].count};
+  wide.slots.push_back(extra);
+  Group loops{{}, {{extra.count}, 1, {}}, wide.slots};
+  ProgramWriter writer(loops.program);
+  const Expr index = Expr::axis(0, extra.count);
+  const int factor = writer.load(core.factor->slot, DType::F32, core.factor->offset);
+  const int scaled = writer.apply(Op::Mul, writer.load(core.result.slot, extra.dtype, index), factor);
+  writer.store(result, index, writer.saturate(scaled, wide.slots[result].dtype));
+  core.factor.reset();
+  std::swap(wide.slots[result].written, wide.slots.back().written);
+  return {wide, loops};
+}
+
+// The rounding of a sum may tip a narrow product's 8-bit result over, so it is compared as a float.
+Tensor as_compared(const Group& group, const Tensor& result) {
+  if (!is_narrow(group) || !is_integer(result.dtype)) return result;
+  const Tensor floats = Tensor::allocate(DType::F32, result.shape);
+  for (int64_t i = 0, count = result.count(); i < count; ++i) floats.set(i, as_double(result.at(i)));
+  return floats;
+}
 
 struct Candidate {
   Tactic tactic;
@@ -42,7 +77,7 @@ struct Candidate {
 struct Subject {
   void define(const Case& test_case) {
     test_case.define(model);
-    model.options.norm_cores = true;
+    model.options.norm_cores = model.options.pairs = model.options.excitations = true;
     schedule = fuse(model.graph, model.options);
   }
 
@@ -95,7 +130,7 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
     const ::testing::TestSuite& suite = *::testing::UnitTest::GetInstance()->current_test_suite();
     for (int i = 0; i < suite.total_test_count(); ++i) {
       if (!suite.GetTestInfo(i)->should_run()) continue;
-      const Case& test_case = *std::ranges::find(all_cases(), suite.GetTestInfo(i)->value_param(), &Case::name);
+      const Case& test_case = *std::ranges::find(gpu_cases(), suite.GetTestInfo(i)->value_param(), &Case::name);
       Subject& subject = subjects_[test_case.name];
       try {
         subject.define(test_case);
@@ -128,8 +163,15 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
   }
 
   SlotContents run_on_cpu(const Schedule& schedule, const Step& step, Sizes sizes, const SlotContents& before) {
-    if (std::holds_alternative<NormMatMulCore>(step.group.core) || step.group.statistics)
-      return run_in_halves(schedule, step, sizes, before);
+    const Group& group = step.group;
+    if (std::holds_alternative<NormMatMulCore>(group.core) || group.statistics) {
+      const auto [first, second] = group.statistics ? split_statistics(group) : split_norm(group);
+      return run_in_parts({first, second}, schedule, step, sizes, before);
+    }
+    if (!group.before.empty() || pair_distance(group.core) > 0)
+      return run_in_parts(without_pairs_or_stages(group), schedule, step, sizes, before);
+    if (is_narrow(group) && group.program.code.empty())
+      return run_in_parts(split_saturation(group), schedule, step, sizes, before);
     std::vector<Tactic> tactics = cpu_->tactics(step.group, sizes);
     std::ranges::stable_sort(tactics, {}, &Tactic::reference_only);
     std::shared_ptr<const Kernel> kernel;
@@ -137,18 +179,18 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
     return StepRunner(schedule, step, *cpu_, *cpu_->make_queue(), sizes).run(kernel, before);
   }
 
-  SlotContents run_in_halves(Schedule schedule, const Step& step, Sizes sizes, SlotContents contents) {
-    const auto [first, second] = step.group.statistics ? split_statistics(step.group) : split_norm(step.group);
+  SlotContents run_in_parts(const std::vector<Group>& parts, Schedule schedule, const Step& step, Sizes sizes,
+                            SlotContents contents) {
     std::vector<int> buffers = step.buffers;
-    for (const Slot& extra : std::span(first.slots).subspan(buffers.size())) {
+    for (const Slot& extra : std::span(parts[0].slots).subspan(buffers.size())) {
       buffers.push_back(static_cast<int>(schedule.buffers.size()));
       schedule.buffers.push_back({Buffer::Kind::Temporary, extra.dtype, extra.count});
       contents.push_back(Tensor::allocate(extra.dtype, {evaluate(extra.count, sizes)}));
     }
-    for (const Group& half : {first, second}) {
-      const SlotContents after = run_on_cpu(schedule, {half, buffers}, sizes, contents);
+    for (const Group& part : parts) {
+      const SlotContents after = run_on_cpu(schedule, {part, buffers}, sizes, contents);
       for (size_t slot = 0; slot < after.size(); ++slot) {
-        if (half.slots[slot].written) contents[slot] = after[slot];
+        if (part.slots[slot].written) contents[slot] = after[slot];
       }
     }
     contents.resize(step.buffers.size());
@@ -193,7 +235,8 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
       const SlotContents actual = runner.run(kernel, before);
       for (size_t slot = 0; slot < actual.size(); ++slot) {
         if (!group.slots[slot].written) continue;
-        if (const auto fault = difference(expected[slot], actual[slot], tolerance_of(group))) {
+        if (const auto fault =
+                difference(as_compared(group, expected[slot]), as_compared(group, actual[slot]), tolerance_of(group))) {
           return fmt::format("slot {}: {}", slot, *fault);
         }
       }
@@ -245,8 +288,8 @@ TEST_P(WithoutAGpu, DISABLED_EveryHopperTacticCompiles) {
   EXPECT_GT(cuda::build_without_device(subject.schedule, subject.model.runs[0], 90), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(, OnTheGpu, ::testing::ValuesIn(all_cases()), ::testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, WithoutAGpu, ::testing::ValuesIn(all_cases()), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, OnTheGpu, ::testing::ValuesIn(gpu_cases()), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, WithoutAGpu, ::testing::ValuesIn(gpu_cases()), ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace cupola::testing

@@ -1,1 +1,1 @@
-cupola_test(fuse cupola_fuse)
+cupola_test(fuse cupola_test_cases)

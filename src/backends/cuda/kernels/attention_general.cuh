@@ -102,13 +102,13 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_general(const O
 
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    const float normalizer = softmax_normalizer(softmax[i].total());
+    const float normalizer = softmax_normalizer(softmax[i].total()) * Result::factor(p);
     const Offset query = block.first_query + first_row + i;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const Offset column = first_column + 4 * lane + j;
       if (query < Config::queries(p) && column < Config::value_depth(p)) {
-        *Config::result(p, block.batch, query, block.head, column) = Config::T(sums[i][j] * normalizer);
+        *result_at(p, block.batch, query, block.head, column) = Result::Stored(sums[i][j] * normalizer);
       }
     }
   }

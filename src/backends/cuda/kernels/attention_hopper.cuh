@@ -114,6 +114,15 @@ INLINE u64 value_descriptor(u32 address) {
   return matrix_descriptor(address) & ~(0x3fffull << 16) | u64(kKeyPanelBytes / 16) << 16;
 }
 
+template <class T = Config::Result>
+INLINE u32 result_pair(float low, float high) {
+  if constexpr (sizeof(T) == 1) {
+    return saturate_pair<T>(low, high);
+  } else {
+    return pack_pair<T>(low, high);
+  }
+}
+
 // Neighbouring lanes swap pairs, so that each store of a row's four lanes fills a 32-byte sector.
 INLINE void store_rows(const Operands& p, const QueryBlock& block, Offset warp_query,
                        const float (&sums)[32 * kValuePanels], const RunningSoftmax<4> (&rows)[2]) {
@@ -121,16 +130,21 @@ INLINE void store_rows(const Operands& p, const QueryBlock& block, Offset warp_q
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Offset query = warp_query + lane / 4 + 8 * half;
-    const float normalizer = softmax_normalizer(rows[half].total());
-    Config::T* row = Config::result(p, block.batch, query, block.head, first_column);
+    const float normalizer = softmax_normalizer(rows[half].total()) * Result::factor(p);
+    Result::Stored* row = result_at(p, block.batch, query, block.head, first_column);
 #pragma unroll
     for (int column = 0; column < Config::kValueDepth; column += 16) {
       const float* own = sums + column / 2 + 2 * half;
-      const u32 left = pack_pair<Config::T>(own[0] * normalizer, own[1] * normalizer);
-      const u32 right = pack_pair<Config::T>(own[4] * normalizer, own[5] * normalizer);
+      const u32 left = result_pair(own[0] * normalizer, own[1] * normalizer);
+      const u32 right = result_pair(own[4] * normalizer, own[5] * normalizer);
       const u32 received = __shfl_xor_sync(~0u, lane % 2 ? left : right, 1);
       if (query < Config::queries(p) && column + first_column < Config::kValueDepth) {
-        *reinterpret_cast<Vector<u32, 2>*>(row + column) = {{lane % 2 ? received : left, lane % 2 ? right : received}};
+        const u32 low = lane % 2 ? received : left, high = lane % 2 ? right : received;
+        if constexpr (sizeof(Config::Result) == 1) {
+          *reinterpret_cast<u32*>(row + column) = low | high << 16;
+        } else {
+          *reinterpret_cast<Vector<u32, 2>*>(row + column) = {{low, high}};
+        }
       }
     }
   }

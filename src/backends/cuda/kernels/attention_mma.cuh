@@ -117,9 +117,9 @@ INLINE void merge_and_store(const Operands& p, const QueryBlock& block, const Sh
       for (int i = 0; i < 4; ++i) merged[i] = fmaf(sums[i], weight, merged[i]);
     }
 #pragma unroll
-    for (float& value : merged) value *= softmax_normalizer(total);
+    for (float& value : merged) value *= softmax_normalizer(total) * Result::factor(p);
     const Offset query = block.first_query + row;
-    if (query < Config::queries(p)) store_pack(Config::result(p, block.batch, query, block.head, column), merged);
+    if (query < Config::queries(p)) store_pack(result_at(p, block.batch, query, block.head, column), merged);
   }
 }
 

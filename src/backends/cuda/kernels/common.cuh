@@ -56,8 +56,14 @@ struct f8e4m3 {
     bits = magnitude | (__float_as_uint(x) >> 24 & 0x80);
   }
   INLINE operator float() const {
+#if __CUDA_ARCH__ >= 890
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(bits)));
+    return __builtin_bit_cast(f16, u16(pair));
+#else
     if ((bits & 0x7f) == 0x7f) return __int_as_float(0x7fffffff);
     return __uint_as_float(u32(bits & 0x80) << 24 | u32(bits & 0x7f) << 20) * 0x1p120f;
+#endif
   }
 };
 
@@ -129,6 +135,15 @@ struct Saturating {
 // A byte in the mantissa of 2^23 needs no conversion, which has an eighth of the rate of an addition.
 INLINE float byte_to_float(u8 x) { return __uint_as_float(0x4b000000 | x) - 0x1p23f; }
 INLINE float byte_to_float(i8 x) { return __uint_as_float(0x4b000080 ^ u8(x)) - (0x1p23f + 128); }
+
+template <class T>
+INLINE float to_float(T x) {
+  if constexpr (kSame<T, i8> || kSame<T, u8>) {
+    return byte_to_float(x);
+  } else {
+    return x;
+  }
+}
 
 // N neighbouring elements, moved by the widest loads and stores that their size allows.
 template <class T, int N>

@@ -1,7 +1,7 @@
 // MatMul and Conv with constant weights on Hopper. One warp streams tiles of both operands into a ring of stages in
 // shared memory; warpgroups multiply them and run the epilogue straight from their registers.
 //
-// Included after Operands, Epilogue, mma(), and the constants and size functions that gemm_tactics.cpp writes.
+// Included after Operands, Epilogue, Sum, mma(), and the constants and size functions that gemm_tactics.cpp writes.
 // gemm_weights.hpp describes the weights.
 #pragma once
 
@@ -97,7 +97,8 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
   constexpr int kMostSteps = (kSteps + kSplit - 1) / kSplit;
   constexpr int kUnroll = kPersistent || kGathers || kMostSteps > 24 ? 1 : kMostSteps;
   const int warpgroup = warp / 4, slabs = warpgroup % kReaders * kSlabs * 64 * kStepBytes;
-  const u64 first_a = matrix_descriptor(shared.input(0) + slabs), first_b = matrix_descriptor(shared.weights(0));
+  const u64 first_a = matrix_descriptor(shared.input(0) + slabs, kStepBytes),
+            first_b = matrix_descriptor(shared.weights(0), kStepBytes);
   // Alternating warpgroups take turns on the tensor cores, so that one's epilogue hides behind the other's products.
   if (kAlternate && n > 0) named_barrier_wait(1 + warpgroup, 256);
 #pragma unroll kUnroll
@@ -107,10 +108,11 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
     barrier_wait(shared.full(cursor.stage), cursor.parity);
     mma_begin();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
+    for (int k = 0; k < kStepBytes / 32; ++k) {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        mma(sums[slab], moved(first_a, offset + slab * 512 + 2 * k), moved(first_b, offset + 2 * k), step > 0 || k > 0);
+        mma(sums[slab], moved(first_a, offset + slab * 4 * kStepBytes + 2 * k), moved(first_b, offset + 2 * k),
+            step > 0 || k > 0);
       }
     }
     mma_commit();

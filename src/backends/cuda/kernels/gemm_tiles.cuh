@@ -4,7 +4,6 @@
 #include "hopper.cuh"
 
 constexpr int kWidth = Epilogue::kWidth;
-constexpr int kStepBytes = 128;  // of depth
 constexpr int kStageBytes = (kTileRows + kTileColumns) * kStepBytes;
 constexpr int kCluster = kRowBlocks * kColumnBlocks * kSplit;
 constexpr int kSharingBlocks = kRowBlocks * kColumnBlocks;   // that feed each other's stages
@@ -14,7 +13,7 @@ constexpr bool kGathers = kNormalises && !kReadsStatistics;  // it finds the row
 // A chunk is kWidth columns of one row, in one thread.
 constexpr int kChunkRows = 2 * kSlabs, kChunks = kChunkRows * kTileColumns / (4 * kWidth);
 
-using Sums = float[kSlabs][kTileColumns / 2];
+using Sums = Sum[kSlabs][kTileColumns / 2];
 
 struct Arguments {
   TensorMap input;

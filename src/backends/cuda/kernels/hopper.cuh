@@ -49,6 +49,9 @@ INLINE void named_barrier_arrive(int id, int threads) {
 
 INLINE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 
+// The same, and every block then sees what the others stored before it.
+INLINE void cluster_publish() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // The same place in the shared memory of another block of the cluster.
 INLINE u32 in_block(u32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -56,6 +59,9 @@ INLINE u32 in_block(u32 address, int rank) {
 }
 INLINE void barrier_arrive_remote(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+INLINE void store_remote(u32 to, float value) {
+  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
 }
 // Sixteen bytes, counted by a barrier of the receiving block.
 INLINE void send(u32 to, float4 values, u32 barrier) {
@@ -111,10 +117,11 @@ INLINE void load_tap(u32 to, const TensorMap& map, int4 at, u16 tap_x, u16 tap_y
     BULK_COPY(".tensor.4d.shared::cluster.global.im2col", "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}", "%9", "r"(to),
               "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(tap_x), "h"(tap_y))}
 
-// A matrix of 128-byte rows in the 128-byte swizzle, with 1024 bytes between groups of eight rows.
+// A dense matrix whose rows have 128, 64 or 32 bytes, in the swizzle of that width.
 // Adding n to the descriptor moves it by 16 n bytes.
-INLINE u64 matrix_descriptor(u32 address) {
-  return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+INLINE u64 matrix_descriptor(u32 address, int row_bytes = 128) {
+  const u64 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  return (address & 0x3ffff) >> 4 | 1ull << 16 | u64(row_bytes / 2) << 32 | swizzle << 62;
 }
 
 // The same as adding, but in the 32 bits that hold the address.
@@ -133,16 +140,16 @@ INLINE void pin_registers(float (&values)[N]) {
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
-template <int N>
-INLINE void pin_registers(u32 (&values)[N]) {
+template <class Integer, int N>
+INLINE void pin_registers(Integer (&values)[N]) {
 #pragma unroll
-  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (Integer& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
 // With weights packed by pack_weights, a thread holds runs of Width neighbouring columns: the `group`-th of those in
 // its upper or lower row.
-template <int N, int Width>
-INLINE void read_columns(const float (&sums)[N], int lower, int group, float (&values)[Width]) {
+template <class Sum, int N, int Width>
+INLINE void read_columns(const Sum (&sums)[N], int lower, int group, float (&values)[Width]) {
 #pragma unroll
   for (int i = 0; i < Width; ++i) values[i] = sums[group * 2 * Width + lower * 2 + i / 2 * 4 + i % 2];
 }

@@ -4,13 +4,54 @@
 
 #include "common.cuh"
 
-using Chunk = Pack<Config::T, Config::kVector>;
 constexpr int kRows = Config::kRows, kColumns = Config::kColumns, kVector = Config::kVector;
 constexpr int kTeams = Config::kTeams, kTeamWarps = Config::kTeamWarps, kTeamThreads = 32 * kTeamWarps;
 // In a step, each thread reads kUnroll chunks of each column.
 constexpr int kUnroll = Config::kUnroll, kSlice = kTeamThreads * kVector, kStep = kUnroll * kSlice;
 constexpr int kBlockColumns = kTeams * kColumns;
 static_assert(kRows * kBlockColumns <= kTeams * kTeamThreads, "one thread finishes each result");
+constexpr int kTogether = Epilogue::kWidth;  // columns that one thread finishes
+
+using Inputs = Pack<Config::T, kVector>;
+
+// kVector weights of one column.
+template <bool FourBits, class C = Config>
+struct WeightsOf {
+  Pack<typename C::Weight, kVector> values;
+
+  INLINE void load(const Operands& p, Offset column, int depth) {
+    values = load_pack<kVector>(C::b(p, 0, column, depth));
+  }
+  INLINE float add_products(const Inputs& inputs, float sum) const {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) sum = fmaf(to_float(inputs[i]), to_float(values[i]), sum);
+    return sum;
+  }
+};
+
+// These share one scale.
+template <class C>
+struct WeightsOf<true, C> {
+  Pack<u8, kVector / 2> nibbles;
+  typename C::T scale;
+
+  INLINE void load(const Operands& p, Offset column, int depth) {
+    nibbles = load_pack<kVector / 2>(C::b(p, 0, column, depth / 2));
+    scale = *C::scales(p, 0, column, depth / kVector);
+  }
+  INLINE float add_products(const Inputs& inputs, float sum) const {
+    float unscaled = 0;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      // A nibble stays where it is, in the mantissa of the power of two that makes its lowest bit worth 1.
+      const int shift = i % 4 * 4;
+      const u32 bits = (nibbles.words[i / 8] >> i % 8 / 4 * 16 & 15 << shift) | (150 - shift) << 23;
+      unscaled = fmaf(inputs[i], __uint_as_float(bits) - float((1 << 23 - shift) + 8), unscaled);
+    }
+    return fmaf(unscaled, scale, sum);
+  }
+};
+using Weights = WeightsOf<Config::kFourBits>;
 
 // Asking for only one resident block keeps the assembler from saving registers by spreading the loads among the
 // arithmetic, which would then wait for memory many times.
@@ -26,20 +67,21 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vec
     return Config::kDepth % kStep == 0 || step + slice * kSlice + member * kVector < Config::kDepth;
   };
   // Rows and columns past the end repeat the last one, and are not stored.
-  Chunk ahead[kUnroll][kColumns];
+  Weights ahead[kUnroll][kColumns];
   const auto load_weights = [&](int step) {
 #pragma unroll
     for (int i = 0; i < kUnroll * kColumns; ++i) {
       const int slice = i / kColumns;
       const Offset column = min(first_column + team_column + i % kColumns, Offset(Config::kWeightRows - 1));
-      const auto* from = Config::b(p, 0, column, member * kVector) + step + slice * kSlice;
-      ahead[slice][i % kColumns] = is_within_depth(step, slice) ? load_pack<kVector>(from) : Chunk{};
+      Weights& weights = ahead[slice][i % kColumns] = {};
+      if (is_within_depth(step, slice))
+        weights.load(p, Epilogue::source_column(column), member * kVector + step + slice * kSlice);
     }
   };
   load_weights(0);
   wait_for_previous();
 
-  const int own_row = threadIdx.x / kBlockColumns, own_column = threadIdx.x % kBlockColumns;
+  const int own_row = threadIdx.x * kTogether / kBlockColumns, own_column = threadIdx.x * kTogether % kBlockColumns;
   const bool finishes =
       own_row < kRows && first_row + own_row < Config::rows(p) && first_column + own_column < Config::kWeightRows;
   Epilogue::Loaded loaded;
@@ -48,25 +90,25 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vec
   float sums[kRows][kColumns] = {};
 #pragma unroll 2
   for (int step = 0; step < Config::kDepth; step += kStep) {
-    Chunk weights[kUnroll][kColumns], inputs[kUnroll][kRows];
+    Weights weights[kUnroll][kColumns];
+    Inputs inputs[kUnroll][kRows];
 #pragma unroll
     for (int i = 0; i < kUnroll * kRows; ++i) {
       const int slice = i / kRows;
       const Offset row = min(first_row + i % kRows, Config::rows(p) - 1);
       const auto* from = Config::a(p, 0, row, step + slice * kSlice + member * kVector);
-      inputs[slice][i % kRows] = is_within_depth(step, slice) ? load_pack<kVector>(from) : Chunk{};
+      inputs[slice][i % kRows] = is_within_depth(step, slice) ? load_pack<kVector>(from) : Inputs{};
     }
 #pragma unroll
     for (int i = 0; i < kUnroll * kColumns; ++i)
       weights[i / kColumns][i % kColumns] = ahead[i / kColumns][i % kColumns];
     if (step + kStep < Config::kDepth) load_weights(step + kStep);
 #pragma unroll
-    for (int i = 0; i < kUnroll * kVector; ++i) {
-      const int slice = i / kVector, element = i % kVector;
+    for (int slice = 0; slice < kUnroll; ++slice) {
 #pragma unroll
       for (int j = 0; j < kRows * kColumns; ++j) {
         float& sum = sums[j / kColumns][j % kColumns];
-        sum = fmaf(inputs[slice][j / kColumns][element], weights[slice][j % kColumns][element], sum);
+        sum = weights[slice][j % kColumns].add_products(inputs[slice][j / kColumns], sum);
       }
     }
   }
@@ -80,8 +122,9 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vec
   }
   __syncthreads();
   if (!finishes) return;
-  float total[1] = {};
+  float total[kTogether] = {};
 #pragma unroll
-  for (int warp = 0; warp < kTeamWarps; ++warp) total[0] += partial[warp][own_row][own_column];
+  for (int i = 0; i < kTeamWarps * kTogether; ++i)
+    total[i % kTogether] += partial[i / kTogether][own_row][own_column + i % kTogether];
   Epilogue::finish(p, first_row + own_row, first_column + own_column, loaded, total);
 }

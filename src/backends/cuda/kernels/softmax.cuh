@@ -43,6 +43,26 @@ INLINE float softmax_weight(float score, float peak) {
 // A row with no key to attend to gives zeros.
 INLINE float softmax_normalizer(float sum) { return sum == 0.0f ? 0.0f : quick_reciprocal(sum); }
 
+// An 8-bit result is the attention times a factor, saturated.
+template <class T, bool Saturates = sizeof(T) == 1>
+struct ResultOf {
+  using Stored = T;
+  static INLINE float factor(const Operands&) { return 1.0f; }
+};
+template <class T>
+struct ResultOf<T, true> {
+  using Stored = Saturating<T>;
+  template <class C = Config>
+  static INLINE float factor(const Operands& p) {
+    return *C::factor(p, 0);
+  }
+};
+using Result = ResultOf<Config::Result>;
+
+INLINE Result::Stored* result_at(const Operands& p, Offset batch, Offset query, Offset head, Offset column) {
+  return reinterpret_cast<Result::Stored*>(Config::result(p, batch, query, head, column));
+}
+
 // One row, spread over `Lanes` neighbouring lanes. They agree on the peak, and each holds a part of the sum.
 template <int Lanes>
 struct RunningSoftmax {

@@ -1,0 +1,102 @@
+// Groups with others before them as instances of kernels/excite.cuh.
+#include <algorithm>
+
+#include "backends/cuda/codegen.hpp"
+#include "backends/cuda/tactics.hpp"
+#include "backends/cuda/template_kernel.hpp"
+#include "fuse/program.hpp"
+#include "ir/error.hpp"
+#include "ir/rounding.hpp"
+
+namespace cupola::cuda {
+namespace {
+
+using Code = Instruction::Code;
+
+constexpr int kVector = 8;
+
+int result_of(const Group& stage) { return std::ranges::find_if(stage.program.code, &Instruction::writes)->slot; }
+
+// A stage as the epilogue of a product with these rows and columns, whose accumulator replaces one instruction.
+Group as_epilogue(Group stage, const Shape& loops, std::span<const Expr> axes,
+                  const std::function<bool(const Instruction&)>& is_replaced) {
+  *std::ranges::find_if(stage.program.code, is_replaced) = {.code = Code::Accumulator};
+  remove_dead_code(stage.program);
+  change_axes(stage.program, loops, 2, axes);
+  return stage;
+}
+
+struct Excitation {
+  explicit Excitation(const Group& group)
+      : stages(stages_of(group)),
+        first(std::get<MatMulCore>(stages[1].core).b),
+        second(std::get<MatMulCore>(stages[2].core).b),
+        images(group.program.loops[0]),
+        pixels(group.program.loops[1]),
+        channels(first.shape[2].constant()),
+        hidden(first.shape[1].constant()) {}
+
+  std::string programs() const {
+    const Shape by_image = {images, channels}, by_pixel = {images * pixels, channels};
+    const std::vector<Expr> image = axes_of(by_image), pixel = axes_of(by_pixel);
+    const Group pooled = as_epilogue(stages[0], by_image, std::vector{image[0], image[1], Expr()},
+                                     [](const Instruction& here) { return here.code == Code::Reduce; });
+    const Group scaled =
+        as_epilogue(stages[3], by_pixel, std::vector{floor_div(pixel[0], pixels), mod(pixel[0], pixels), pixel[1]},
+                    [&](const Instruction& here) { return here.slot == result_of(stages[2]); });
+    return epilogue_source(pooled, 1, "Pooled", result_of(pooled)) +
+           epilogue_source(stages[1], 1, "Hidden", result_of(stages[1])) +
+           epilogue_source(stages[2], 1, "Gate", result_of(stages[2])) + epilogue_source(scaled, kVector, "Scaled");
+  }
+
+  Operand input() const {
+    const std::vector<Instruction>& code = stages[0].program.code;
+    const int slot = code[std::ranges::find(code, Code::Reduce, &Instruction::code)->args[0]].slot;
+    return Operand::whole(slot, {images * pixels, channels});
+  }
+
+  std::vector<Group> stages;
+  Operand first, second;
+  Expr images, pixels;
+  int64_t channels, hidden;
+};
+
+}  // namespace
+
+void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
+  if (problem.group.before.empty() || problem.gpu.arch < 90) return;
+  const auto excitation = std::make_shared<const Excitation>(problem.group);
+  const int64_t channels = excitation->channels, hidden = excitation->hidden;
+  if (channels == 0 || hidden == 0 || channels % kVector != 0) return;
+  const DType dtype = problem.group.slots[excitation->first.slot].dtype;
+
+  for (const auto& [most_blocks, threads] : {std::pair(8, 512), std::pair(8, 256), std::pair(4, 1024)}) {
+    const int64_t slice = round_up(divide_up(channels, most_blocks), kVector), blocks = divide_up(channels, slice);
+    const int64_t floats = int64_t{threads} * kVector + slice + hidden * (blocks + 1);
+    const int64_t bytes = 2 * hidden * slice * static_cast<int64_t>(size_of(dtype)) + 4 * floats + 64;
+    if (std::max(slice, hidden) > threads || bytes > problem.gpu.max_shared_bytes) continue;
+    const auto build = [=, threads = threads, gpu = problem.gpu, &group = problem.group] {
+      const Operand x = excitation->input();
+      TemplateConfig config;
+      config.type("T", dtype)
+          .type("Input", group.slots[x.slot].dtype)
+          .constant("kChannels", channels)
+          .constant("kHidden", hidden)
+          .constant("kSlice", slice)
+          .constant("kBlocks", blocks)
+          .constant("kThreads", threads)
+          .constant("kSharedBytes", bytes)
+          .size("pixels", excitation->pixels)
+          .operand("x", x)
+          .operand("first", excitation->first)
+          .operand("second", excitation->second);
+      const TemplateKernel::Geometry geometry{excitation->images * blocks, threads, static_cast<int>(bytes),
+                                              static_cast<int>(blocks)};
+      return std::make_shared<TemplateKernel>(gpu, group, config.source(group, "excite.cuh", excitation->programs()),
+                                              "excite", geometry);
+    };
+    tactics.push_back({fmt::format("excite {} of {}", most_blocks, threads), build});
+  }
+}
+
+}  // namespace cupola::cuda

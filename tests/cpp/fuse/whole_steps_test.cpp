@@ -1,0 +1,95 @@
+// The steps that fusion makes for a backend that pairs columns, runs whole excitations, and runs steps side by side.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "cases/cases.hpp"
+#include "plan/plan.hpp"
+
+namespace cupola::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::StartsWith;
+
+constexpr FuseOptions kAll{.norm_cores = true, .pairs = true, .excitations = true, .waves = true};
+
+TEST(WholeSteps, EachFusedCaseIsOneStepBesideItsAttention) {
+  Cases cases;
+  add_fused_cases(cases);
+  for (const Case& test_case : cases.list) {
+    SCOPED_TRACE(test_case.name);
+    Model m;
+    test_case.define(m);
+    std::vector<std::string> steps;
+    for (const Step& step : fuse(m.graph, kAll).steps) steps.push_back(describe(step.group));
+    if (test_case.name.starts_with("pairs_rotary")) {
+      // The last step copies attention's result to the caller.
+      EXPECT_THAT(steps, ElementsAre(HasSubstr("in pairs"), StartsWith("attention"), StartsWith("pointwise")));
+    } else {
+      EXPECT_THAT(steps, ElementsAre(HasSubstr(test_case.name.starts_with("pairs") ? "in pairs" : "excite")));
+    }
+  }
+}
+
+Value linear(Model& m, Value x) { return matmul(x, m.weight(DType::F16, {1, 64, x.size(2).constant()})); }
+
+// Branches of one, two and three products, joined.
+Value branches(Model& m, Value x) {
+  return concat(std::vector{linear(m, x), linear(m, linear(m, x)), linear(m, linear(m, linear(m, x)))}, 2);
+}
+
+TEST(Waves, BranchesAdvanceTogetherAndShareNoMemory) {
+  Model m;
+  m.output(linear(m, branches(m, m.input(DType::F16, {1, 32, 64}))));
+  const Schedule schedule = fuse(m.graph, kAll);
+  std::vector<PlannedStep> planned;
+  for (const Step& step : schedule.steps) {
+    planned.push_back({.kernel = std::make_shared<Kernel>()});
+    planned.back().constants.resize(step.buffers.size());
+  }
+  Binding binding(schedule, planned, {});
+  std::vector<std::byte> arena(binding.arena_bytes());
+  binding.set_arena(arena.data());
+
+  std::vector<bool> beside;
+  std::map<void*, int> buffer_at;  // in this wave
+  for (size_t i = 0; i < binding.launches().size(); ++i) {
+    const Launch& launch = binding.launches()[i];
+    beside.push_back(launch.beside_previous);
+    if (!launch.beside_previous) buffer_at.clear();
+    for (size_t slot = 0; slot < launch.slots.size(); ++slot) {
+      const int buffer = schedule.steps[i].buffers[slot];
+      if (launch.slots[slot] == nullptr) continue;
+      EXPECT_EQ(buffer_at.try_emplace(launch.slots[slot], buffer).first->second, buffer);
+    }
+  }
+  EXPECT_THAT(beside, ElementsAre(false, true, true, false, true, false, false));
+}
+
+TEST(Waves, AScatterWaitsForTheCopyThatItOverwrites) {
+  Model m;
+  for (int i = 0; i < 3; ++i) {
+    const Value base = apply(Op::Exp, {m.input(DType::F32, {8})});
+    m.output(scatter(base, m.input(DType::F32, {2}), {Expr::axis(0, 2)}, {}));
+  }
+  const Schedule schedule = fuse(m.graph, kAll);
+  std::map<int, int> wave_that_wrote;
+  for (const Step& step : schedule.steps) {
+    ASSERT_GE(step.wave, 0);
+    for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
+      const auto earlier = wave_that_wrote.find(step.buffers[slot]);
+      EXPECT_TRUE(earlier == wave_that_wrote.end() || earlier->second < step.wave);
+      if (step.group.slots[slot].written) wave_that_wrote[step.buffers[slot]] = step.wave;
+    }
+  }
+}
+
+TEST(Waves, LargeStepsRunInTurn) {
+  Model m;
+  m.output(branches(m, m.input(DType::F16, {1, 200000, 64})));
+  for (const Step& step : fuse(m.graph, kAll).steps) EXPECT_EQ(step.wave, -1);
+}
+
+}  // namespace
+}  // namespace cupola::testing
