@@ -20,6 +20,10 @@ int shared_limit(const Gpu& gpu, int blocks) { return (gpu.max_shared_bytes + 10
 // Each of the four schedulers has 16,384 registers for its warps.
 int register_limit(int warps) { return std::min(255, static_cast<int>(16384 / 32 / divide_up(warps, 4) / 8 * 8)); }
 
+int64_t tiles_of(const GemmSize& size, const GemmConfig& config) {
+  return size.groups * config.tiles(size.rows, size.columns);
+}
+
 // The slowest of several rates that overlap, but not perfectly.
 double bottleneck(std::initializer_list<double> cycles) {
   double sum = 0;
@@ -31,7 +35,7 @@ double bottleneck(std::initializer_list<double> cycles) {
 // timings of 41 products on an H100; the best of the model's first eight was on average 2% behind the best of all.
 double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) {
   const double rows = config.rows, columns = config.columns;
-  const auto tiles = static_cast<double>(config.tiles(size.rows, size.columns));
+  const auto tiles = static_cast<double>(tiles_of(size, config));
   // A cluster stays within a group of about 16 multiprocessors.
   const int usable = config.cluster() > 2 ? gpu.multiprocessors / 16 * (16 / config.cluster() * config.cluster())
                                           : gpu.multiprocessors;
@@ -91,7 +95,7 @@ constexpr std::array<Cluster, 11> kClusters = {{{1, 1, 1},
 
 // Adds the config with as many stages as fit beside one other block, and alone.
 void add_with_stages(const Gpu& gpu, const GemmSize& size, GemmConfig config, std::vector<GemmConfig>& configs) {
-  const int64_t tiles = config.tiles(size.rows, size.columns);
+  const int64_t tiles = tiles_of(size, config);
   const bool many_waves = tiles > gpu.multiprocessors * int64_t{config.alternate ? 1 : 2};
   if (many_waves ? config.cluster() > 2 || config.split > 1 : config.alternate) return;
   int previous_stages = 0;
@@ -128,6 +132,7 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
         const int64_t row_tiles = divide_up(size.rows, team.rows), column_tiles = divide_up(size.columns, columns);
         if (config.accumulators() > (team.warpgroups == 3 ? 96 : 128) || cluster.split > size.steps) continue;
         if (cluster.split > 1 && (size.gathers_moments || size.statistics_run > Statistics::kShortestRun)) continue;
+        if (size.groups > 1 && cluster.column_blocks > 1) continue;
         if (size.statistics_run > 0 && columns % size.statistics_run != 0) continue;
         if (column_tiles % cluster.column_blocks != 0 || (row_tiles % cluster.row_blocks != 0 && row_tiles < 16))
           continue;
@@ -136,7 +141,7 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
           continue;
         config.step_bytes = static_cast<int>(size.step_bytes);
         add_with_stages(gpu, size, config, configs);
-        config.wide = size.stores_bytes && columns % 64 == 0 && cluster.split == 1;
+        config.wide = size.stores_bytes && columns % 64 == 0 && cluster.split == 1 && size.groups == 1;
         if (config.wide) add_with_stages(gpu, size, config, configs);
       }
     }

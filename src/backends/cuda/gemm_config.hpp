@@ -11,9 +11,9 @@ namespace cupola::cuda {
 
 // A product at the sizes to tune for.
 struct GemmSize {
-  int64_t rows, columns, steps, step_bytes;
-  int64_t epilogue_bytes;  // read and written for each element
-  bool gathers_moments;    // so each block needs whole rows
+  int64_t rows, groups, columns, steps, step_bytes;  // the columns are those of one group
+  int64_t epilogue_bytes;                            // read and written for each element
+  bool gathers_moments;                              // so each block needs whole rows
   bool stores_bytes;       // no more than one for each element, so eight of them are half a vector
   int64_t statistics_run;  // 0 unless it writes statistics; a thread's quad must then hold each run whole
 };

@@ -25,13 +25,18 @@ struct Product : Weights {
   int64_t input_runs = 1;
 };
 
-// The limits are those of a four-axis im2col tensor map.
-bool fits_tap_map(const ConvCore& core) {
+// The limits are those of an im2col tensor map: of four axes, or of five where there are groups.
+bool fits_tap_map(const ConvCore& core, DType dtype) {
   const ConvAttr& conv = core.attr;
-  if (conv.groups != 1 || conv.stride.size() != 2) return false;
+  if (conv.stride.size() != 2) return false;
+  const bool aligned = core.weight.shape[3].constant() * size_of(dtype) % 16 == 0 &&
+                       core.weight.shape[0].constant() / conv.groups % 8 == 0;
+  if (conv.groups > 1 && !aligned) return false;
+  const int64_t furthest = conv.groups > 1 ? 15 : 127;
   for (size_t axis = 0; axis < 2; ++axis) {
     const int64_t reach = (core.weight.shape[axis + 1].constant() - 1) * conv.dilation[axis];
-    if (conv.stride[axis] > 8 || std::max({reach, conv.pad_before[axis], conv.pad_after[axis]}) > 127) return false;
+    if (conv.stride[axis] > 8 || std::max({reach, conv.pad_before[axis], conv.pad_after[axis]}) > furthest)
+      return false;
   }
   return true;
 }
@@ -50,7 +55,7 @@ std::optional<Product> product_of(const Group& group) {
       is_narrow(group) ? is_quantised(dtype) &&
                              slot.count.constant() <= kDeepestSum * weight.shape[conv != nullptr ? 0 : 1].constant()
                        : is_half(dtype) || (matmul != nullptr ? matmul->allow_tf32 : conv->allow_tf32);
-  if (!has_instruction || (matmul != nullptr ? input.shape[0] != 1 : !fits_tap_map(*conv))) return std::nullopt;
+  if (!has_instruction || (matmul != nullptr ? input.shape[0] != 1 : !fits_tap_map(*conv, dtype))) return std::nullopt;
   Product product{{dtype, product_shape(group)[1].constant(), 1, weight.shape.back().constant()}, input, weight.slot};
   product.pair_distance = pair_distance(group.core);
   const int64_t tap_bytes = product.channels * static_cast<int64_t>(size_of(dtype));
@@ -59,6 +64,7 @@ std::optional<Product> product_of(const Group& group) {
     product.kernel = {weight.shape[1].constant(), weight.shape[2].constant()};
     product.taps = product.kernel[0] * product.kernel[1];
     product.conv = conv->attr;
+    product.groups = conv->attr.groups;
   }
   if (norm != nullptr) {
     if (product.channels % 8 != 0) return std::nullopt;
@@ -98,6 +104,8 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   source.constant("kStepBytes", product.step_bytes);
   source.constant("kStepElements", product.step_elements());
   source.constant("kStepsPerTap", product.steps_per_tap());
+  source.constant("kConvGroups", product.groups);
+  source.constant("kTiledColumns", product.tiled_columns());
   source.constant("kIsConv", product.conv ? 1 : 0);
 
   source.constant("kNormalises", product.norm ? 1 : 0);
@@ -147,7 +155,7 @@ class GemmKernel final : public CudaKernel {
     add_operands(arguments, group_, launcher, call);
     arguments.add(call.upcoming.data());
     arguments.add(static_cast<uint32_t>(call.upcoming.size() / 16 * 16));
-    launcher.launch(*function_, config_.grid(gpu_, rows, product_.columns), arguments);
+    launcher.launch(*function_, config_.grid(gpu_, rows, product_.tiled_columns()), arguments);
   }
 
  private:
@@ -180,7 +188,8 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
     return !here.writes() || size_of(group.slots[here.slot].dtype) <= results;
   };
   const GemmSize size{std::max<int64_t>(evaluate(group.program.loops[0], problem.hints), 1),
-                      product->columns,
+                      product->groups,
+                      product->columns / product->groups,
                       product->steps(),
                       product->step_bytes,
                       epilogue_bytes(group) / results,
@@ -191,7 +200,9 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
   size_t rank = 0;
   for (const GemmConfig& config : promising_configs(problem.gpu, size, kWithLongShots)) {
     const auto build = [gpu = problem.gpu, &group, product, config] {
-      return std::make_shared<GemmKernel>(gpu, group, *product, config);
+      Product tiled = *product;
+      if (tiled.groups > 1) tiled.group_unit = config.columns;
+      return std::make_shared<GemmKernel>(gpu, group, tiled, config);
     };
     tactics.push_back({.name = config.name(), .build = build, .long_shot = rank++ >= kAlwaysTimed});
   }

@@ -43,8 +43,11 @@ void write_column_sums(const Weights& layout, const std::byte* weights, std::byt
 
 }  // namespace
 
-int64_t Weights::source_column(int64_t column) const {
-  return pair_distance == 0 ? column : paired_column(pair_distance, column / 2, column % 2).constant();
+int64_t Weights::source_column(int64_t tiled) const {
+  const int64_t padded = tiled_columns() / groups, real = columns / groups;
+  if (tiled >= tiled_columns() || tiled % padded >= real) return -1;
+  if (pair_distance > 0) return paired_column(pair_distance, tiled / 2, tiled % 2).constant();
+  return tiled / padded * real + tiled % padded;
 }
 
 Packing pack_weights(const Weights& layout, int width) {
@@ -57,8 +60,9 @@ Packing pack_weights(const Weights& layout, int width) {
       // Of every eight accumulator columns, thread q of a quad holds 2q and 2q + 1.
       const int64_t inside = place % (int64_t{4} * width),
                     column = place - inside + inside % 8 / 2 * width + inside / 8 * 2 + inside % 2;
-      if (column >= layout.columns) continue;
-      const std::byte* source = from + layout.source_column(column) * taps * tap_bytes;
+      const int64_t source_column = layout.source_column(column);
+      if (source_column < 0) continue;
+      const std::byte* source = from + source_column * taps * tap_bytes;
       const int64_t step_bytes = layout.step_bytes, pieces = step_bytes / 16, swizzle = place * pieces / 8 % pieces;
       for (int64_t tap = 0; tap < taps; ++tap) {
         for (int64_t at = 0; at < tap_bytes; at += 16) {
@@ -71,8 +75,8 @@ Packing pack_weights(const Weights& layout, int width) {
     if (layout.dtype == DType::F32) round_to_tf32(to, bytes);
     if (layout.with_column_sums) write_column_sums(layout, from, to + layout.packed_bytes());
   };
-  return {fmt::format("hopper {}x{}x{} by {} pairs {} in {}", layout.columns, taps, layout.channels, width,
-                      layout.pair_distance, bytes),
+  return {fmt::format("hopper {}/{}x{}x{} by {} pairs {} in {}", layout.tiled_columns(), layout.groups, taps,
+                      layout.channels, width, layout.pair_distance, bytes),
           bytes, pack};
 }
 

@@ -66,21 +66,27 @@ CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> bo
   return map;
 }
 
-CUtensorMap tap_map(const MappedOperand& image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
+CUtensorMap tap_map(MappedOperand image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
                     std::array<cuuint32_t, 2> box) {
   // The corners bound the first tap of each window, measured from the image's corners, width first.
-  std::array<int, 2> lower{}, upper{};
-  std::array<cuuint32_t, 4> steps = {1, 1, 1, 1};
+  std::array<int, 3> lower{}, upper{};
+  std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
+  if (conv.groups > 1) {
+    // With a group's channels as an axis of their own, what lies past them reads as zeros.
+    image.sizes[0] /= conv.groups;
+    image.sizes.push_back(conv.groups);
+    image.strides.push_back(image.sizes[0] * size_of(image.dtype));
+  }
   for (size_t axis = 0; axis < 2; ++axis) {
     lower[1 - axis] = static_cast<int>(-conv.pad_before[axis]);
     upper[1 - axis] = static_cast<int>(conv.pad_after[axis] - (kernel[axis] - 1) * conv.dilation[axis]);
     steps[2 - axis] = static_cast<cuuint32_t>(conv.stride[axis]);
   }
   CUtensorMap map;
-  CUPOLA_CU(cuTensorMapEncodeIm2col, &map, map_type(image.dtype), 4, image.data, image.sizes.data(),
-            image.strides.data(), lower.data(), upper.data(), box[0], box[1], steps.data(),
-            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(image.dtype, box[0]), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  CUPOLA_CU(cuTensorMapEncodeIm2col, &map, map_type(image.dtype), static_cast<cuuint32_t>(image.sizes.size()),
+            image.data, image.sizes.data(), image.strides.data(), lower.data(), upper.data(), box[0], box[1],
+            steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(image.dtype, box[0]),
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

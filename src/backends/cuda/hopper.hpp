@@ -26,7 +26,7 @@ bool fits_tensor_map(const Group& group, const Operand& operand);
 // TF32.
 CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> box);
 // For one tap of a 2-D convolution whose kernel is [height, width]. The box is [channels, windows].
-CUtensorMap tap_map(const MappedOperand& image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
+CUtensorMap tap_map(MappedOperand image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
                     std::array<cuuint32_t, 2> box);
 
 // Defines one wgmma of 64 rows, `columns` columns and 32 bytes of depth (F32 means TF32):

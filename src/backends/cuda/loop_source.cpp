@@ -27,7 +27,7 @@ class LoopWriter {
         inner_count_(element_count(std::span(loops_).subspan(program_.outer))),
         placements_(place(program_)),
         code_(group, mapping.vector_axis, mapping.width) {
-    const Range per_thread = ceil_div(inner_count_, mapping.sharers).range();
+    const Range per_thread = ceil_div(inner_count_, mapping.all_sharers()).range();
     held_ = mapping.may_unroll && inner_count_.range().min > 0 && per_thread.max <= kMostHeldElements / mapping.width;
     copies_ = held_ ? static_cast<int>(per_thread.max) : 1;
   }
@@ -35,14 +35,16 @@ class LoopWriter {
   std::string write() {
     find_position();
     fetch_early(true);
+    if (mapping_.blocks > 1) code_.line("cluster_sync();");
     code_.line("wait_for_previous_after(any_address(p) | u64(outer));");
     fetch_early(false);
     int stages = 0;
     for (const Placement& placement : placements_) stages = std::max(stages, placement.stage);
     for (int stage = 1; stage <= stages; ++stage) reduce_stage(stage);
     write_effects();
-    return fmt::format("{}extern \"C\" __global__ void __launch_bounds__({}) loops(const Operands p) {{\n{}}}\n",
-                       operands_source(group_), mapping_.threads, code_.take_text());
+    return fmt::format("{}{}extern \"C\" __global__ void __launch_bounds__({}) loops(const Operands p) {{\n{}}}\n",
+                       operands_source(group_), mapping_.blocks > 1 ? "#include \"cluster_reduce.cuh\"\n" : "",
+                       mapping_.threads, code_.take_text());
   }
 
  private:
@@ -72,15 +74,17 @@ class LoopWriter {
     const bool adjacent = mapping_.sharers_adjacent;
     const std::string count = size_source(element_count(std::span(loops_).first(program_.outer)));
     code_.line("let_next_start();");
-    code_.line(fmt::format("const int sharer = threadIdx.x / {} % {};", adjacent ? 1 : positions, mapping_.sharers));
+    code_.line(fmt::format("const int own_sharer = threadIdx.x / {} % {}, position = threadIdx.x / {} % {};",
+                           adjacent ? 1 : positions, mapping_.sharers, adjacent ? mapping_.sharers : 1, positions));
+    code_.line(fmt::format("const int sharer = blockIdx.x % {} * {} + own_sharer;", mapping_.blocks, mapping_.sharers));
     code_.line(
-        fmt::format("const Offset wanted = Offset(in_order(p, blockIdx.x, gridDim.x)) * {0} + threadIdx.x / {1} % {0};",
-                    positions, adjacent ? mapping_.sharers : 1));
+        fmt::format("const Offset wanted = Offset(in_order(p, blockIdx.x / {0}, gridDim.x / {0})) * {1} + position;",
+                    mapping_.blocks, positions));
     code_.line(fmt::format("const bool live = wanted < {0};\n  const Offset outer = live ? wanted : {0} - 1;", count));
     define_axes("outer", 0, program_.outer, 0);
     for (int copy = 0; held_ && copy < copies_; ++copy) {
-      const int first = copy * mapping_.sharers;
-      const bool always = provably_less_equal(first + mapping_.sharers, inner_count_);
+      const int first = copy * mapping_.all_sharers();
+      const bool always = provably_less_equal(first + mapping_.all_sharers(), inner_count_);
       code_.line(
           fmt::format("const bool inside{} = {} || sharer + {} < {};", copy, always, first, size_source(inner_count_)));
       code_.line(fmt::format("const Offset inner{0} = inside{0} ? sharer + {1} : 0;", copy, first));
@@ -117,7 +121,7 @@ class LoopWriter {
       std::vector<bool> seen(program_.code.size());
       for (const int root : roots) hoist(root, seen);
       code_.line(fmt::format("#pragma unroll 4\n  for (Offset inner = sharer; inner < {}; inner += {}) {{",
-                             size_source(inner_count_), mapping_.sharers));
+                             size_source(inner_count_), mapping_.all_sharers()));
       code_.line("constexpr bool inside0 = true;");
       define_axes("inner", program_.outer, program_.rank(), 0);
     }
@@ -164,6 +168,9 @@ class LoopWriter {
       code_.line(fmt::format("across_threads<{}, {}, {}>(r{}, {});", mapping_.sharers,
                              mapping_.sharers_adjacent ? 1 : mapping_.threads / mapping_.sharers, mapping_.threads, i,
                              combiner(op)));
+      if (mapping_.blocks == 1) continue;
+      code_.line(fmt::format("across_blocks<{0}, {1}, {2}>(r{0}, position, own_sharer, {3});", i, mapping_.blocks,
+                             mapping_.threads / mapping_.sharers, combiner(op)));
     }
   }
 

@@ -16,12 +16,14 @@ struct LoopMapping {
   // Sharers are neighbouring threads where memory runs along an inner axis. Otherwise outer positions are.
   bool sharers_adjacent = true;
   bool may_unroll = true;  // unrolled rows run faster, and take longer to compile
+  int blocks = 1;          // of a cluster, whose sharers all share the same positions
 
+  int all_sharers() const { return sharers * blocks; }
   // The extents of the loops, with the vector axis counted in vectors.
   Shape loops_of(const Program& program) const;
 };
 
-// Defines the kernel "loops", which takes an Operands, for ceil(outer positions * sharers / threads) blocks.
+// Defines the kernel "loops", which takes an Operands, for ceil(outer positions * sharers / threads) clusters.
 std::string loop_source(const Group& group, const LoopMapping& mapping);
 
 }  // namespace cupola::cuda

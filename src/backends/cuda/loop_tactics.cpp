@@ -16,25 +16,29 @@ class LoopKernel final : public CudaKernel {
   LoopKernel(const Gpu& gpu, Group group, const LoopMapping& mapping)
       : group_(std::move(group)),
         function_(compile(gpu, loop_source(group_, mapping), "loops")),
-        threads_(mapping.threads) {
+        threads_(mapping.threads),
+        cluster_(mapping.blocks) {
     const Shape loops = mapping.loops_of(group_.program);
-    blocks_ = ceil_div(element_count(std::span(loops).first(group_.program.outer)), mapping.threads / mapping.sharers);
+    blocks_ = ceil_div(element_count(std::span(loops).first(group_.program.outer)), mapping.threads / mapping.sharers) *
+              mapping.blocks;
   }
 
   void enqueue(Launcher& launcher, const Call& call) const override {
     Arguments arguments;
     add_operands(arguments, group_, launcher, call);
-    launcher.launch(*function_, {{static_cast<unsigned>(evaluate(blocks_, call.sizes)), 1, 1}, threads_}, arguments);
+    launcher.launch(*function_, {{static_cast<unsigned>(evaluate(blocks_, call.sizes)), 1, 1}, threads_, 0, cluster_},
+                    arguments);
   }
 
  private:
   Group group_;
   std::shared_ptr<const Function> function_;
-  unsigned threads_;
+  unsigned threads_, cluster_;
   Expr blocks_;
 };
 
 constexpr int64_t kMostLanes = 32;
+constexpr int64_t kLeastForACluster = 4096;  // vectors
 
 int power_of_two(int64_t at_least, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(at_least, 1, most))));
@@ -109,6 +113,16 @@ std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes 
     offer(to_fill);
     offer(power_of_two(std::min<int64_t>(inner / 4, int64_t{4} * to_fill), 8));
   }
+  // A few long reductions, such as a group norm's, would leave most multiprocessors idle.
+  const int positions = base.sharers_adjacent ? 1 : power_of_two(outer, 4);
+  if (gpu.arch == 90 && inner * positions >= kLeastForACluster && outer < 2 * gpu.multiprocessors * positions) {
+    for (const int blocks : {8, 4}) {
+      LoopMapping& mapping = mappings.emplace_back(base);
+      mapping.blocks = blocks;
+      mapping.sharers = std::max(power_of_two(inner / blocks / 8, 1024 / positions), 32);
+      mapping.threads = mapping.sharers * positions;
+    }
+  }
   return mappings;
 }
 
@@ -122,7 +136,8 @@ void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   for (LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {
     mapping.may_unroll = !has_core;
     tactics.push_back(
-        {fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers),
+        {fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers) +
+             (mapping.blocks > 1 ? fmt::format("-c{}", mapping.blocks) : ""),
          [gpu = problem.gpu, group, mapping] { return std::make_shared<LoopKernel>(gpu, *group, mapping); }, has_core});
     if (has_core) return;
   }

@@ -198,6 +198,11 @@ void add_reduction_cases(Cases& cases) {
     m.output(layer_norm(m, m.input(F16, {m.size({197, 1, 2000}), 384}), 1));
     m.output(layer_norm(m, m.input(F16, {2, 48, 225}), 1));
   });
+  cases.add("reduce_few_and_long", [](Model& m) {
+    const Value x = m.input(F16, {2, m.size({1100, 3}), 3, 10});
+    m.output(x * reduce(Op::Max, x - reduce(Op::Min, x, {1, 3}), {1, 3}));
+    m.output(layer_norm(m, m.input(F16, {3000, 24}), 0));
+  });
   cases.add("reduce_softmax", {F16, F32}, [](Model& m, DType t) {
     m.output(softmax(m.input(t, {60, 197}, {-8, 8, {-kInfinity}}), 1));
     m.output(softmax(m.input(t, {2, 50257}, {-8, 8}), 1));

@@ -174,6 +174,9 @@ void add_conv_cases(Cases& cases) {
   add("conv_3x3_on_a_large_image", {BF16}, {2, 300, 171, 4}, {24, 3}, kGelu);
   add("conv_5x5_dilated_on_an_image", {F16}, {1, 20, 23, 4}, {150, 5, 1, 2}, kBias);
   add("conv_grouped", {F16}, {3, 14, 14, 96}, {48, 3, 1, 1, 3}, kBias);
+  add("conv_in_groups_of_8", {F16}, {2, 29, 28, 40}, {40, 3, 2, 1, 5}, kResidualRelu);
+  add("conv_in_groups_of_24", {BF16}, {9, 40, 41, 72}, {72, 3, 1, 2, 3}, kGelu);
+  add("conv_in_groups_of_112", {F16}, {1, 7, 7, 224}, {224, 3, 1, 1, 2}, kBias);
   add("conv_3d", {F16, F32}, {1, 5, 9, 10, 24}, {32, 3}, kBias);
   cases.add("conv_overlapping_windows", [](Model& m) {
     // Each "pixel" is eight neighbouring pixels of four channels, as where a first layer is rearranged.

@@ -12,7 +12,7 @@ INLINE void load_weights(const Operands& p, const Work& work, SharedMemory share
   constexpr int kShare = kTileColumns * kStepBytes / kRowBlocks;
   constexpr u16 kFirstColumnOfBlocks = ((1 << kSharingBlocks) - 1) / ((1 << kColumnBlocks) - 1);
   // A tile wholly past the last column only keeps its cluster in step, so any weights will do.
-  const char* tile = weights(p) + (i64(step) * kPackedColumns + (column < kColumns ? column : 0)) * kStepBytes;
+  const char* tile = weights(p) + (i64(step) * kPackedColumns + (column < kTiledColumns ? column : 0)) * kStepBytes;
   const int share = work.row_block() * kShare;
   barrier_expect(shared.full(stage), kStageBytes);
   load_bytes<(kRowBlocks > 1)>(shared.weights(stage) + share, tile + share, kShare, shared.full(stage),
@@ -53,8 +53,12 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
       if constexpr (kIsConv) {
         const u32 tap = step / kStepsPerTap;
         const int4 at = {int(step % kStepsPerTap * kStepElements), window.left, window.top, window.image};
-        load_tap<kMulticast>(to, arguments.input, at, tap % kKernelWidth * kDilationX, tap / kKernelWidth * kDilationY,
-                             shared.full(stage), blocks);
+        const u16 across = tap % kKernelWidth * kDilationX, down = tap / kKernelWidth * kDilationY;
+        if constexpr (kConvGroups > 1) {
+          load_group_tap(to, arguments.input, at, group_of(corner.y), across, down, shared.full(stage));
+        } else {
+          load_tap<kMulticast>(to, arguments.input, at, across, down, shared.full(stage), blocks);
+        }
       } else {
         load_box<kMulticast>(to, arguments.input, int2{int(step * kStepElements), row}, shared.full(stage), blocks);
       }
@@ -141,7 +145,8 @@ INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, in
   for (int n = kAlternate ? warpgroup : 0; n < work.tiles; n += kAlternate ? kWarpgroups : 1) {
     const int2 corner = work.corner(n);
     const int first_row = corner.x + warpgroup % kReaders * kSlabs * 64 + warp % 4 * 16 + threadIdx.x % 32 / 4;
-    TileEpilogue epilogue{p, Exchange{shared, work.rank, warp}, first_row, corner.y};
+    TileEpilogue epilogue{p, Exchange{shared, work.rank, warp}, first_row, column_of(corner.y),
+                          (group_of(corner.y) + 1) * kGroupColumns};
     if (n < kWarpgroups) wait_for_previous_after(any_address(p) | u32(first_row | corner.y));
     epilogue.read_early();
     Sums sums;

@@ -92,11 +92,11 @@ struct TileEpilogue {
   static constexpr int kEarly = kFitting < 1 ? 1 : kFitting < kChunks ? kFitting : kChunks;
   static constexpr int kFreeing = ((kChunks - kEarly) * kElementRegisters + kWidth - 1) / (kWidth + kElementRegisters);
   static constexpr int kLateAfter = kFreeing < kEarly ? kFreeing : kEarly - 1;
-  static constexpr bool kWholeColumns = kColumns % (kTileColumns * kColumnBlocks) == 0;
+  static constexpr bool kWholeColumns = kGroupColumns % (kTileColumns * kColumnBlocks) == 0;
 
   const Operands& p;
   Exchange exchange;
-  int first_row, first_column;
+  int first_row, first_column, end_column;
   Columns columns[kHeldColumns];
   Epilogue::Row of_rows[kChunkRows];
   Epilogue::Element elements[kChunks];
@@ -110,7 +110,7 @@ struct TileEpilogue {
   INLINE int row(int chunk) const { return kWholeRows ? wanted_row(chunk) : min(wanted_row(chunk), rows(p) - 1); }
   // Pieces of kWidth columns are counted across the tile.
   static INLINE int piece_of(int chunk) { return chunk / kChunkRows * 4 + threadIdx.x % 4; }
-  INLINE bool has_column(int piece) const { return kWholeColumns || first_column + piece * kWidth < kColumns; }
+  INLINE bool has_column(int piece) const { return kWholeColumns || first_column + piece * kWidth < end_column; }
   INLINE int column(int piece) const { return has_column(piece) ? first_column + piece * kWidth : 0; }
 
   template <class Data>

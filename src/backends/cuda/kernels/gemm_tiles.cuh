@@ -13,6 +13,11 @@ constexpr bool kGathers = kNormalises && !kReadsStatistics;  // it finds the row
 // A chunk is kWidth columns of one row, in one thread.
 constexpr int kChunkRows = 2 * kSlabs, kChunks = kChunkRows * kTileColumns / (4 * kWidth);
 
+// Tiles count kTiledColumns columns, among which each group of a convolution is padded to whole tiles.
+constexpr int kGroupColumns = kColumns / kConvGroups, kPaddedGroupColumns = kTiledColumns / kConvGroups;
+INLINE int group_of(u32 tiled) { return kConvGroups == 1 ? 0 : tiled / kPaddedGroupColumns; }
+INLINE int column_of(u32 tiled) { return tiled - group_of(tiled) * (kPaddedGroupColumns - kGroupColumns); }
+
 using Sums = Sum[kSlabs][kTileColumns / 2];
 
 struct Arguments {
@@ -47,7 +52,8 @@ struct Work {
         first_step(kSteps * (rank % kSplit) / kSplit),
         steps(kSteps % kSplit == 0 ? kSteps / kSplit : kSteps * (rank % kSplit + 1) / kSplit - first_step) {}
 
-  static constexpr int kColumnTiles = (kColumns + kTileColumns * kColumnBlocks - 1) / (kTileColumns * kColumnBlocks);
+  static constexpr int kColumnTiles =
+      (kTiledColumns + kTileColumns * kColumnBlocks - 1) / (kTileColumns * kColumnBlocks);
   INLINE int row_block() const { return rank / kColumnBlocks % kRowBlocks; }
   INLINE int column_block() const { return rank % kColumnBlocks; }
 

@@ -113,9 +113,19 @@ INLINE void load_box(u32 to, const TensorMap& map, int4 at, u32 barrier, u16 blo
 
 // One tap of a convolution for a run of output positions. `at` is the channel, x, y and image of the first window.
 template <bool Multicast = false>
-INLINE void load_tap(u32 to, const TensorMap& map, int4 at, u16 tap_x, u16 tap_y, u32 barrier, u16 blocks = 0){
-    BULK_COPY(".tensor.4d.shared::cluster.global.im2col", "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}", "%9", "r"(to),
-              "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(tap_x), "h"(tap_y))}
+INLINE void load_tap(u32 to, const TensorMap& map, int4 at, u16 tap_x, u16 tap_y, u32 barrier, u16 blocks = 0) {
+  BULK_COPY(".tensor.4d.shared::cluster.global.im2col", "[%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}", "%9", "r"(to),
+            "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(tap_x), "h"(tap_y));
+}
+
+// The same for one group of channels. The images are the map's third spatial axis, and the groups its last.
+template <bool Multicast = false>
+INLINE void load_group_tap(u32 to, const TensorMap& map, int4 at, int group, u16 tap_x, u16 tap_y, u32 barrier,
+                           u16 blocks = 0) {
+  BULK_COPY(".tensor.5d.shared::cluster.global.im2col", "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10}", "%11",
+            "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(group), "r"(barrier), "h"(tap_x),
+            "h"(tap_y), "h"(u16(0)));
+}
 
 // A dense matrix whose rows have 128, 64 or 32 bytes, in the swizzle of that width.
 // Adding n to the descriptor moves it by 16 n bytes.
