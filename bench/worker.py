@@ -80,6 +80,9 @@ class Measurement:
 
     def build(self, key: str) -> Any:
         settings = {"check": False, "require_full_compilation": True} | self.options.settings
+        if self.case.narrow is not None:
+            calibration = [self.case.inputs(self.device, self.dtype, _BUFFERS + seed) for seed in range(2)]
+            settings = {"enabled_precisions": {self.dtype, self.case.narrow}, "calibrator": calibration} | settings
         build = functools.partial(cupola.dynamo.compile, self.program, self.buffers[0], **settings)
         return self.timed(self.result["cupola"], key, build)
 
@@ -94,7 +97,11 @@ class Measurement:
             return
         with self.recording(entry, "timing"):
             entry |= timing.latency(compiled, self.buffers, self.device, self.options.calls)
-            pairs = zip(self.buffers, self.baselines, strict=False)
+            baselines = self.baselines
+            if self.case.narrow is not None:
+                entry["precision"] = compiled.inspect()["precision"]
+                baselines = [dataclasses.replace(each, floor=entry["precision"]["budget"]) for each in baselines]
+            pairs = zip(self.buffers, baselines, strict=False)
             verdict = cupola.accuracy.judge([(compiled(*inputs), expected) for inputs, expected in pairs])
             entry["accuracy"] = dataclasses.asdict(verdict)
             if self.options.profile:

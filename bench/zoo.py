@@ -17,6 +17,7 @@ class Case:
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float16
     vocabulary: int | None = None  # set where the input is token ids
+    narrow: torch.dtype | None = None  # what Cupola may lower it to; the peers stay in `dtype`
 
     def inputs(self, device: str, dtype: torch.dtype, seed: int = 0) -> tuple[torch.Tensor, ...]:
         generator = torch.Generator(device).manual_seed(seed)
@@ -118,6 +119,11 @@ LARGE = (
     Case("bert-32", _bert(), (32, 128), vocabulary=30522),
     Case("vit-64", _vision("vit_b_16"), (64, 3, 224, 224)),
 )
+NARROW = tuple(
+    dataclasses.replace(case, name=f"{case.name}-{name}", narrow=dtype)
+    for case in LARGE
+    for name, dtype in (("int8", torch.int8), ("fp8", torch.float8_e4m3fn))
+)
 # Other families at odd sizes. They show whether speed carries over, so nothing is tuned against them.
 HELD_OUT = (
     Case("vgg-3", _vision("vgg11_bn"), (3, 3, 300, 500)),
@@ -135,6 +141,7 @@ OTHERS = (
     Case("mobilenet-8", _vision("mobilenet_v3_large"), (8, 3, 224, 224)),
     Case("densenet-2", _vision("densenet121"), (2, 3, 256, 256)),
     Case("regnet-4", _vision("regnet_y_800mf"), (4, 3, 224, 224)),
+    Case("resnext-8", _vision("resnext50_32x4d"), (8, 3, 224, 224)),
     Case("resnet18-fp32", _vision("resnet18"), (4, 3, 224, 224), torch.float32),
     Case("distilbert-fp32", _transformer("DistilBertModel"), (2, 96), torch.float32, vocabulary=30522),
     Case(
@@ -176,5 +183,5 @@ SMALL = (
 # With these weights the accuracy rule never allows more in float16, and dropping any one block costs more.
 LOOSEST_FLOAT16_BOUND = 0.03
 
-SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "held-out": HELD_OUT, "others": OTHERS, "small": SMALL}
+SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "narrow": NARROW, "held-out": HELD_OUT, "others": OTHERS, "small": SMALL}
 CASES = {case.name: case for suite in SUITES.values() for case in suite}
