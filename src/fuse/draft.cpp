@@ -294,7 +294,9 @@ class Drafter {
   }
 
   Location conv(const Node& node) {
-    const Operand x = operand(node.inputs[0], has_contiguous_rows);
+    const bool any_layout = options_.images && is_image(graph_[node.inputs[0]].shape, node.as<ConvAttr>());
+    const Operand x =
+        operand(node.inputs[0], [&](const Operand& found) { return any_layout || has_contiguous_rows(found); });
     const Operand weight = operand(node.inputs[1], [&](const Operand& found) { return fills_its_slot(found); });
     const bool tf32 = options_.tf32_conv && graph_[node.inputs[1]].dtype == DType::F32;
     return product(node, ConvCore{x, weight, node.as<ConvAttr>(), node.shape, tf32});
@@ -458,6 +460,10 @@ class Drafter {
 };
 
 }  // namespace
+
+bool is_image(const Shape& x, const ConvAttr& conv) {
+  return conv.groups == 1 && conv.stride.size() == 2 && x[3].is_constant() && x[3].offset() <= 4;
+}
 
 Drafts draft_steps(const Graph& graph, const std::vector<Storage>& storage, const FuseOptions& options) {
   Drafts drafts;

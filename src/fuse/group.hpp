@@ -83,7 +83,8 @@ struct MatMulCore {  // rows = B * M, columns = N. Each operand has unit stride 
   // Unless this is 0, the program has N / 2 columns, and Accumulators of index 0 and 1. See paired_column.
   int64_t pair_distance = 0;
 };
-struct ConvCore {     // rows = N * output positions, columns = O. x has unit stride along C; its rows may overlap
+struct ConvCore {     // rows = N * output positions, columns = O. x's rows may overlap. It has unit stride along C, but
+                      // for FuseOptions::images
   Operand x, weight;  // weight is dense
   ConvAttr attr;
   Shape output;  // [N, spatial..., O]

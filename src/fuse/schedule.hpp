@@ -55,7 +55,11 @@ struct FuseOptions {
   bool pairs = false;        // it takes products with a pair_distance
   bool excitations = false;  // it takes groups with others before them
   bool waves = false;        // it runs small steps side by side
+  bool images = false;       // a Conv for which is_image holds may have its channels apart
 };
+
+// Whether it is a plain 2-D convolution of up to four channels.
+bool is_image(const Shape& x, const ConvAttr& conv);
 
 // Works on any verified graph, whether or not the passes have run.
 Schedule fuse(const Graph& graph, const FuseOptions& options = {});

@@ -12,10 +12,10 @@ struct StateWeights {
   Value weight, bias, projection;
 };
 
-States next_states(Name op, Value from_input, const States& states, const StateWeights& weights) {
-  const Value hidden = states.at(0);
-  const DType dtype = hidden.dtype();
-  const auto both = broadcast(widen(from_input), widen(linear(hidden, weights.weight, weights.bias)));
+// Of the states it reads only the last.
+States after_gates(Name op, Value from_input, Value from_hidden, const States& states) {
+  const DType dtype = states.back().dtype();
+  const auto both = broadcast(widen(from_input), widen(from_hidden));
   const Value inputs = both[0], previous = both[1];
   const auto gate = [width = states.back().size(-1)](Value gates, int which) {
     return slice(gates, gates.rank() - 1, width * which, width);
@@ -24,16 +24,36 @@ States next_states(Name op, Value from_input, const States& states, const StateW
     const Value reset = sigmoid(gate(inputs, 0) + gate(previous, 0));
     const Value update = sigmoid(gate(inputs, 1) + gate(previous, 1));
     const Value candidate = unary(Op::Tanh, gate(inputs, 2) + reset * gate(previous, 2));
-    return {cast((expand(widen(hidden), candidate.shape()) - candidate) * update + candidate, dtype)};
+    return {cast((expand(widen(states.back()), candidate.shape()) - candidate) * update + candidate, dtype)};
   }
   const Value total = inputs + previous;
   if (op.starts_with("rnn"))
     return {cast(op.starts_with("rnn_relu") ? maximum(total, 0) : unary(Op::Tanh, total), dtype)};
   const Value forget = sigmoid(gate(total, 1));
-  const Value cell =
-      forget * conform(widen(states.at(1)), forget.shape()) + sigmoid(gate(total, 0)) * unary(Op::Tanh, gate(total, 2));
-  const Value output = cast(sigmoid(gate(total, 3)) * unary(Op::Tanh, cell), dtype);
-  return {weights.projection ? linear(output, weights.projection) : output, cast(cell, dtype)};
+  const Value cell = forget * conform(widen(states.back()), forget.shape()) +
+                     sigmoid(gate(total, 0)) * unary(Op::Tanh, gate(total, 2));
+  return {cast(sigmoid(gate(total, 3)) * unary(Op::Tanh, cell), dtype), cast(cell, dtype)};
+}
+
+States next_states(Name op, Value from_input, const States& states, const StateWeights& weights) {
+  if (op.starts_with("lstm") && states.size() != 2) fail(ErrorKind::InvalidArgument, "an LSTM has two states");
+  States next = after_gates(op, from_input, linear(states.at(0), weights.weight, weights.bias), states);
+  if (weights.projection) next[0] = linear(next[0], weights.projection);
+  return next;
+}
+
+// What a cell decomposes to on a GPU. Its last result serves only the backward pass.
+Item fused_cell(Call& c) {
+  const bool is_lstm = c.op().ends_with("lstm_cell");
+  const auto biased = [&](Name gates, Name name) {
+    const Value bias = c.optional_tensor(name), wide = widen(c.tensor(gates));
+    return bias ? wide + widen(bias) : wide;
+  };
+  const Value state = c.tensor(is_lstm ? "cx" : "hx");
+  States results = after_gates(is_lstm ? "lstm" : "gru", biased("input_gates", "input_bias"),
+                               biased("hidden_gates", "hidden_bias"), {state});
+  const Value unused = state.builder->fill(state.dtype(), {state.size(0), state.size(1) * (is_lstm ? 4 : 5)}, 0.0);
+  return is_lstm ? tuple({results[0], results[1], unused}) : tuple({results[0], unused});
 }
 
 Item cell(Call& c) {
@@ -120,6 +140,8 @@ Item layers(Call& c) {
 
 constexpr Operator kOperators[] = {
     {"lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input,hx,w_ih,w_hh,b_ih,b_hh", cell},
+    {"_thnn_fused_lstm_cell", "input_gates,hidden_gates,cx,input_bias,hidden_bias", fused_cell},
+    {"_thnn_fused_gru_cell", "input_gates,hidden_gates,hx,input_bias,hidden_bias", fused_cell},
     {"lstm gru rnn_tanh rnn_relu", "input,hx,params,has_biases,num_layers,dropout,train,bidirectional,batch_first",
      layers},
 };

@@ -95,7 +95,7 @@ Value deepen_conv(Value x, int64_t unit, const Target& target) {
 bool is_overlapping_image(Value conv) {
   const std::vector<int64_t> stride = conv.node().as<ConvAttr>().stride;
   const Value weight = operand(conv, 1);
-  if (!is_half(conv.dtype()) || stride.size() != 2 || weight.size(3).constant() > kImageChannels) return false;
+  if (is_quantised(weight.dtype()) || stride.size() != 2 || weight.size(3).constant() > kImageChannels) return false;
   const int64_t height = weight.size(1).constant(), width = weight.size(2).constant();
   return std::max(height, width) <= kLargestImageKernel && (height > stride[0] || width > stride[1]);
 }
@@ -104,7 +104,7 @@ Value align(Value x, const Target& target) {
   if (!has_constant_weight(x) || x.dtype() == DType::F64 || NodeRef(x).is(Prim::NormMatMul)) return {};
   // A narrow product is aligned already.
   if (operand(x, 1).dtype() != x.dtype()) return {};
-  int64_t unit = target.depth_alignment_bytes / static_cast<int64_t>(size_of(x.dtype()));
+  const int64_t unit = target.depth_alignment_bytes / static_cast<int64_t>(size_of(x.dtype()));
   const Node node = x.node();
   const int64_t depth = operand(x, 1).size(-1).constant();
   if (unit <= 1 || depth % unit == 0) return {};
@@ -113,9 +113,8 @@ Value align(Value x, const Target& target) {
   if (node.prim == Prim::Conv) {
     const auto& attr = node.as<ConvAttr>();
     if (attr.groups != 1) return {};
-    if (target.convolves_images && is_overlapping_image(x)) {
-      unit = kImageChannels;
-    } else if (depth <= kFewChannels && std::ranges::count(attr.dilation, 1) == std::ssize(attr.dilation)) {
+    if (target.convolves_images && is_overlapping_image(x)) return {};
+    if (depth <= kFewChannels && std::ranges::count(attr.dilation, 1) == std::ssize(attr.dilation)) {
       return deepen_conv(x, unit, target);
     }
   }

@@ -11,7 +11,7 @@ struct Target {
   int64_t depth_alignment_bytes = 0;
   // It runs NormMatMul as one kernel.
   bool normalises_in_matmul = false;
-  // It has a kernel for 2-D convolutions of halves in four channels, so an image needs padding to that and no more.
+  // It has a kernel for 2-D convolutions of up to four channels, so an image needs no padding.
   bool convolves_images = false;
   // A matmul's kernel can combine two of its columns, so the halves of a gated layer are worth merging.
   bool pairs_columns = false;

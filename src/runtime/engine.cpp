@@ -34,6 +34,7 @@ Schedule schedule_of(const Graph& lowered, FuseOptions options, const Target& ta
   options.norm_cores = target.normalises_in_matmul;
   options.pairs = target.pairs_columns;
   options.excitations = target.fuses_excitations;
+  options.images = target.convolves_images;
   options.waves = target.runs_side_by_side;
   Schedule schedule = fuse(graph, options);
   for (size_t i = 0; logs(LogLevel::Graph) && i < schedule.steps.size(); ++i) {

@@ -199,7 +199,7 @@ FAMILIES = {
         *words("x.@@(1)", "prod max min argmax argmin cumsum cumprod cummax cummin median"),
         *words("i.@@(-1)", "max argmin count_nonzero"),
         *words("mask.@@", "any() all(1) any((0,2))"),
-        *words("special.@@", "max(0) argmin() nansum() amin() sort()"),
+        *words("special.@@", "max(0) argmin() nansum() amin() sort(stable=True)"),
         *words("torch.linalg.vector_norm(x, @@, 2)", "0 1 3 torch.inf"),
         *words("x.@@", "argmax() sort(0) argsort(1,True) topk(2) topk(3,1,False) kthvalue(2)"),
         "torch.var_mean(x + 100, 2, correction=0)",

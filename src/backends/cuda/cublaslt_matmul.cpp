@@ -6,6 +6,7 @@
 #include "backends/cuda/driver.hpp"
 #include "backends/cuda/library_kernel.hpp"
 #include "backends/cuda/memo.hpp"
+#include "backends/cuda/template_kernel.hpp"
 
 namespace cupola::cuda {
 namespace {
@@ -218,6 +219,9 @@ class CublasLtKernel final : public LibraryKernel {
 void add_cublaslt_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   const auto* core = std::get_if<MatMulCore>(&problem.group.core);
   if (core == nullptr || problem.gpu.ordinal < 0 || !library_dtype(problem.group)) return;
+  const bool aligned =
+      splits_into_vectors(core->a, 16) && splits_into_vectors(core->b, 16) && exact_div(core->b.shape[1], 4);
+  if (is_narrow(problem.group) && !aligned) return;
   const auto add = [&](const std::optional<SimpleEpilogue>& fused, int count) {
     for (int rank = 0; rank < count; ++rank) {
       const auto build = [problem, core, fused, rank]() -> std::shared_ptr<const Kernel> {

@@ -13,7 +13,9 @@ namespace {
 
 using Code = Instruction::Code;
 
-constexpr int kVector = 8;
+constexpr int kVector = 8, kMostBlocks = 8;
+// In flight at once, and so in registers.
+constexpr int kLoadsOfABlock = 4096;
 
 int result_of(const Group& stage) { return std::ranges::find_if(stage.program.code, &Instruction::writes)->slot; }
 
@@ -70,12 +72,15 @@ void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   if (channels == 0 || hidden == 0 || channels % kVector != 0) return;
   const DType dtype = problem.group.slots[excitation->first.slot].dtype;
 
-  for (const auto& [most_blocks, threads] : {std::pair(8, 512), std::pair(8, 256), std::pair(4, 1024)}) {
-    const int64_t slice = round_up(divide_up(channels, most_blocks), kVector), blocks = divide_up(channels, slice);
+  const int64_t slice = round_up(divide_up(channels, kMostBlocks), kVector), blocks = divide_up(channels, slice);
+  for (const int threads : {256, 512}) {
     const int64_t floats = int64_t{threads} * kVector + slice + hidden * (blocks + 1);
     const int64_t bytes = 2 * hidden * slice * static_cast<int64_t>(size_of(dtype)) + 4 * floats + 64;
     if (std::max(slice, hidden) > threads || bytes > problem.gpu.max_shared_bytes) continue;
-    const auto build = [=, threads = threads, gpu = problem.gpu, &group = problem.group] {
+    const int64_t pixels = std::max<int64_t>(evaluate(excitation->pixels, problem.hints), 1);
+    const int64_t loads = divide_up(pixels, threads / (slice / kVector));
+    const int64_t in_flight = divide_up(loads, divide_up(loads, kLoadsOfABlock / threads));
+    const auto build = [=, gpu = problem.gpu, &group = problem.group] {
       const Operand x = excitation->input();
       TemplateConfig config;
       config.type("T", dtype)
@@ -85,6 +90,7 @@ void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
           .constant("kSlice", slice)
           .constant("kBlocks", blocks)
           .constant("kThreads", threads)
+          .constant("kLoadsInFlight", in_flight)
           .constant("kSharedBytes", bytes)
           .size("pixels", excitation->pixels)
           .operand("x", x)
@@ -95,7 +101,7 @@ void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
       return std::make_shared<TemplateKernel>(gpu, group, config.source(group, "excite.cuh", excitation->programs()),
                                               "excite", geometry);
     };
-    tactics.push_back({fmt::format("excite {} of {}", most_blocks, threads), build});
+    tactics.push_back({fmt::format("excite {}", threads), build});
   }
 }
 

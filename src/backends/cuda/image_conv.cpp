@@ -4,69 +4,85 @@
 #include "backends/cuda/codegen.hpp"
 #include "backends/cuda/product_source.hpp"
 #include "backends/cuda/tactics.hpp"
+#include "fuse/schedule.hpp"
 #include "ir/error.hpp"
 
 namespace cupola::cuda {
 namespace {
 
-constexpr int64_t kChannels = 4;
+constexpr int64_t kStagedChannels = 4;
 constexpr int kWidth = 8;
 // Each takes four registers.
-constexpr int64_t kMostProducts = 16;
+constexpr int64_t kMostProducts = 32;
 
-// One product for every four taps of a row of the kernel.
-int64_t products_of(const ConvCore& core) {
-  return core.weight.shape[1].constant() * ((core.weight.shape[2].constant() + 3) / 4);
-}
+// How a block divides its work.
+struct Tiling {
+  Tiling(const Group& group, int rows_of_a_warp)
+      : core(std::get<ConvCore>(group.core)), dtype(group.slots[core.weight.slot].dtype), passes(rows_of_a_warp) {}
 
-bool applies(const Group& group, const ConvCore& core) {
-  const Slot& weights = group.slots[core.weight.slot];
-  if (!weights.constant || weights.count == 0 || !is_half(weights.dtype) || core.attr.groups != 1) return false;
-  if (core.attr.stride.size() != 2 || core.x.shape[3] != kChannels || products_of(core) > kMostProducts) return false;
-  const auto aligned = [](const Expr& elements) { return exact_div(elements, kChannels).has_value(); };
-  return aligned(core.x.offset) && std::all_of(core.x.strides.begin(), core.x.strides.end() - 1, aligned);
-}
+  int64_t kernel(size_t axis) const { return core.weight.shape[axis + 1].constant(); }
+  int64_t pixel_bytes() const { return kStagedChannels * static_cast<int64_t>(size_of(dtype)); }
+  int64_t products_in_line() const { return divide_up(kernel(1) * pixel_bytes(), 32); }
+  int64_t products() const { return kernel(0) * products_in_line(); }
+  Weights weights() const {
+    return {dtype, core.weight.shape[0].constant(), 1, products() * 32 / static_cast<int64_t>(size_of(dtype))};
+  }
+  int tile_columns() const { return weights().columns <= 32 ? 32 : 64; }
+
+  int64_t results(size_t axis) const { return axis == 0 ? 4 * passes : 16; }
+  int64_t patch(size_t axis) const {
+    return (results(axis) - 1) * core.attr.stride[axis] + (kernel(axis) - 1) * core.attr.dilation[axis] + 1;
+  }
+  int64_t shared_bytes() const {
+    return weights().steps() * tile_columns() * kSwizzleBytes + patch(0) * patch(1) * pixel_bytes() + 16;
+  }
+  Expr tiles() const {
+    return core.output[0] * ceil_div(core.output[1], results(0)) * ceil_div(core.output[2], results(1));
+  }
+
+  ConvCore core;
+  DType dtype;
+  int passes;
+};
 
 class ImageConvKernel final : public CudaKernel {
  public:
-  ImageConvKernel(const Gpu& gpu, const Group& group, int resident_blocks)
-      : group_(group),
-        core_(std::get<ConvCore>(group_.core)),
-        weights_{group.slots[core_.weight.slot].dtype, core_.weight.shape[0].constant(), 1,
-                 products_of(core_) * 4 * kChannels},
-        tile_columns_(weights_.columns <= 32 ? 32 : 64),
-        shared_bytes_(static_cast<int>(weights_.steps()) * tile_columns_ * kSwizzleBytes + 8),
-        most_blocks_(gpu.multiprocessors * resident_blocks),
+  ImageConvKernel(const Gpu& gpu, Group group, Tiling tiling, int resident_blocks)
+      : group_(std::move(group)),
+        tiling_(std::move(tiling)),
+        tiles_(tiling_.tiles()),
+        column_tiles_(divide_up(tiling_.weights().columns, tiling_.tile_columns())),
+        most_blocks_(std::max<int64_t>(int64_t{gpu.multiprocessors} * resident_blocks / column_tiles_, 1)),
+        shared_bytes_(static_cast<int>(tiling_.shared_bytes())),
         function_(compile(gpu, source(resident_blocks), "image_conv", shared_bytes_)) {}
 
   std::optional<Packing> packing(int slot) const override {
-    if (slot != core_.weight.slot) return std::nullopt;
-    const Packing packing = pack_weights(weights_, kWidth);
-    const int64_t height = core_.weight.shape[1].constant(), width = core_.weight.shape[2].constant(),
-                  quads = (width + 3) / 4;
-    const auto pack = [=, layout = weights_](const std::byte* from, std::byte* to) {
-      // Of a product's sixteen elements, thread q of a quad holds pairs q and q + 4: one pixel's channels.
-      std::vector<uint32_t> pairs(layout.columns * layout.channels / 2);
-      for (int64_t line = 0; line < layout.columns * height; ++line) {
-        for (int64_t pair = 0; pair < 2 * width; ++pair) {
-          const int64_t tap = pair / 2;
-          std::memcpy(&pairs[(line * quads + tap / 4) * 8 + pair % 2 * 4 + tap % 4],
-                      from + (line * 2 * width + pair) * 4, 4);
+    if (slot != tiling_.core.weight.slot) return std::nullopt;
+    const Packing packing = pack_weights(tiling_.weights(), kWidth);
+    const auto pack = [packing, tiling = tiling_](const std::byte* from, std::byte* to) {
+      const int64_t lines = tiling.weights().columns * tiling.kernel(0), line_bytes = 32 * tiling.products_in_line();
+      const int64_t tap_bytes = tiling.core.weight.shape[3].constant() * static_cast<int64_t>(size_of(tiling.dtype));
+      std::vector<std::byte> ordered(lines * line_bytes);
+      for (int64_t tap = 0; tap < lines * tiling.kernel(1); ++tap) {
+        for (int64_t byte = 0; byte < tap_bytes; ++byte) {
+          // Thread q of a quad holds a product's words 2q and 2q + 1, which wgmma takes for words q and q + 4.
+          const int64_t at = tap / tiling.kernel(1) * line_bytes + tap % tiling.kernel(1) * tiling.pixel_bytes() + byte;
+          ordered[at / 32 * 32 + at / 4 % 2 * 16 + at / 8 % 4 * 4 + at % 4] = from[tap * tap_bytes + byte];
         }
       }
-      packing.pack(reinterpret_cast<const std::byte*>(pairs.data()), to);
+      packing.pack(ordered.data(), to);
     };
-    return Packing{fmt::format("image {}x{}, {}", height, width, packing.name), packing.bytes, pack};
+    return Packing{fmt::format("image {}, {}", to_string(std::span(tiling_.core.weight.shape)), packing.name),
+                   packing.bytes, pack};
   }
 
   void enqueue(Launcher& launcher, const Call& call) const override {
-    const int64_t column_tiles = (weights_.columns + tile_columns_ - 1) / tile_columns_;
-    const int64_t blocks =
-        std::min((checked_rows(group_, call.sizes) + 63) / 64, std::max<int64_t>(most_blocks_ / column_tiles, 1));
+    checked_rows(group_, call.sizes);
+    const int64_t blocks = std::min(evaluate(tiles_, call.sizes), most_blocks_);
     Arguments arguments;
     add_operands(arguments, group_, launcher, call);
     launcher.launch(*function_,
-                    {{static_cast<unsigned>(blocks), static_cast<unsigned>(column_tiles), 1},
+                    {{static_cast<unsigned>(blocks), static_cast<unsigned>(column_tiles_), 1},
                      128,
                      static_cast<unsigned>(shared_bytes_)},
                     arguments);
@@ -74,23 +90,33 @@ class ImageConvKernel final : public CudaKernel {
 
  private:
   std::string source(int resident_blocks) const {
-    const Operand& x = core_.x;
-    ProductSource source(group_, weights_, core_.weight.slot, kWidth, &core_);
-    source.constant("kTileColumns", tile_columns_);
+    const Operand& x = tiling_.core.x;
+    ProductSource source(group_, tiling_.weights(), tiling_.core.weight.slot, kWidth, &tiling_.core);
+    source.constant("kTileColumns", tiling_.tile_columns());
     source.constant("kResidentBlocks", resident_blocks);
+    source.constant("kPasses", tiling_.passes);
+    source.constant("kPatchHeight", tiling_.patch(0));
+    source.constant("kPatchWidth", tiling_.patch(1));
+    source.constant("kChannels", x.shape[3].constant());
+    source.size("images", x.shape[0]);
     source.size("height", x.shape[1]);
     source.size("width", x.shape[2]);
-    source.text += fmt::format(
-        "INLINE auto pixel(const Operands& p, Offset image, Offset y, Offset x) {{ return p.b{} + ({} + image * {} + y "
-        "* {} + x * {}); }}\n",
-        x.slot, size_source(x.offset), size_source(x.strides[0]), size_source(x.strides[1]), size_source(x.strides[2]));
-    return source.text + mma_source("mma", weights_.dtype, tile_columns_, true) + "#include \"image_conv.cuh\"\n";
+    source.text += fmt::format(R"(using Element = {};
+INLINE auto element(const Operands& p, Offset image, Offset y, Offset x, int channel) {{
+  return p.b{} + ({} + image * {} + y * {} + x * {}) + channel * {};
+}}
+)",
+                               type_name(tiling_.dtype), x.slot, size_source(x.offset), size_source(x.strides[0]),
+                               size_source(x.strides[1]), size_source(x.strides[2]), size_source(x.strides[3]));
+    return source.text + mma_source("mma", tiling_.dtype, tiling_.tile_columns(), true) +
+           "#include \"image_conv.cuh\"\n";
   }
 
   Group group_;
-  const ConvCore& core_;
-  Weights weights_;
-  int tile_columns_, shared_bytes_, most_blocks_;
+  Tiling tiling_;
+  Expr tiles_;
+  int64_t column_tiles_, most_blocks_;
+  int shared_bytes_;
   std::shared_ptr<const Function> function_;
 };
 
@@ -98,12 +124,22 @@ class ImageConvKernel final : public CudaKernel {
 
 void add_hopper_image_conv_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   const auto* core = std::get_if<ConvCore>(&problem.group.core);
-  if (core == nullptr || problem.gpu.arch != 90 || !applies(problem.group, *core)) return;
-  for (const int resident_blocks : {4, 3}) {
-    const int blocks = products_of(*core) <= 6 ? resident_blocks + 2 : resident_blocks;
-    tactics.push_back({fmt::format("hopper-image-{}", blocks), [gpu = problem.gpu, &group = problem.group, blocks] {
-                         return std::make_shared<ImageConvKernel>(gpu, group, blocks);
-                       }});
+  if (core == nullptr || problem.gpu.arch != 90 || !is_image(core->x.shape, core->attr)) return;
+  const Slot& weights = problem.group.slots[core->weight.slot];
+  if (!weights.constant || weights.count == 0 || !(is_half(weights.dtype) || core->allow_tf32)) return;
+  for (const int passes : {4, 2, 1}) {
+    const Tiling tiling(problem.group, passes);
+    const int64_t tiles = evaluate(tiling.tiles(), problem.hints), products = tiling.products();
+    const int64_t fitting = problem.gpu.max_shared_bytes / (tiling.shared_bytes() + 1024);
+    if (products > kMostProducts || fitting == 0 || (passes > 1 && 2 * tiles < problem.gpu.multiprocessors)) continue;
+    // As many as their registers allow, and one fewer for an epilogue that needs more.
+    const auto most = static_cast<int>(std::min<int64_t>(fitting, products <= 6 ? 5 : products <= 16 ? 4 : 2));
+    for (int blocks = most; blocks >= std::max(most - (tiles > problem.gpu.multiprocessors ? 1 : 0), 1); --blocks) {
+      tactics.push_back({fmt::format("hopper-image-{}x16-r{}", tiling.results(0), blocks),
+                         [gpu = problem.gpu, &group = problem.group, tiling, blocks] {
+                           return std::make_shared<ImageConvKernel>(gpu, group, tiling, blocks);
+                         }});
+    }
   }
 }
 

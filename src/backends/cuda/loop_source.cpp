@@ -120,8 +120,8 @@ class LoopWriter {
     if (!held_) {
       std::vector<bool> seen(program_.code.size());
       for (const int root : roots) hoist(root, seen);
-      code_.line(fmt::format("#pragma unroll 4\n  for (Offset inner = sharer; inner < {}; inner += {}) {{",
-                             size_source(inner_count_), mapping_.all_sharers()));
+      code_.line(fmt::format("#pragma unroll {}\n  for (Offset inner = sharer; inner < {}; inner += {}) {{",
+                             mapping_.blocks > 1 ? 8 : 4, size_source(inner_count_), mapping_.all_sharers()));
       code_.line("constexpr bool inside0 = true;");
       define_axes("inner", program_.outer, program_.rank(), 0);
     }

@@ -173,6 +173,12 @@ void add_conv_cases(Cases& cases) {
   add("conv_7x7_on_an_image", {F16}, {3, 61, 90, 4}, {64, 7, 2}, kResidualRelu);
   add("conv_3x3_on_a_large_image", {BF16}, {2, 300, 171, 4}, {24, 3}, kGelu);
   add("conv_5x5_dilated_on_an_image", {F16}, {1, 20, 23, 4}, {150, 5, 1, 2}, kBias);
+  cases.add("conv_on_an_image_in_planes", {F16, F32}, [](Model& m, DType t) {
+    m.options.tf32_conv = true;
+    const Value planes = m.input(t, {m.size({6, 1}), 3, m.size({130, 5}), m.size({75, 40})});
+    m.output(with_ending(m, convolve(m, permute(planes, {0, 2, 3, 1}), {40, 7, 2}), kBias));
+  });
+  add("conv_4x4_on_one_channel", {F16}, {2, 90, 101, 1}, {16, 4, 3}, kPlain);
   add("conv_grouped", {F16}, {3, 14, 14, 96}, {48, 3, 1, 1, 3}, kBias);
   add("conv_in_groups_of_8", {F16}, {2, 29, 28, 40}, {40, 3, 2, 1, 5}, kResidualRelu);
   add("conv_in_groups_of_24", {BF16}, {9, 40, 41, 72}, {72, 3, 1, 2, 3}, kGelu);

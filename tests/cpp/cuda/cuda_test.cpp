@@ -77,7 +77,7 @@ struct Candidate {
 struct Subject {
   void define(const Case& test_case) {
     test_case.define(model);
-    model.options.norm_cores = model.options.pairs = model.options.excitations = true;
+    model.options.norm_cores = model.options.pairs = model.options.excitations = model.options.images = true;
     schedule = fuse(model.graph, model.options);
   }
 
@@ -170,6 +170,8 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
     }
     if (!group.before.empty() || pair_distance(group.core) > 0)
       return run_in_parts(without_pairs_or_stages(group), schedule, step, sizes, before);
+    if (const auto* conv = std::get_if<ConvCore>(&group.core); conv != nullptr && is_image(conv->x.shape, conv->attr))
+      return run_in_parts({as_loops(group)}, schedule, step, sizes, before);
     if (is_narrow(group) && group.program.code.empty())
       return run_in_parts(split_saturation(group), schedule, step, sizes, before);
     std::vector<Tactic> tactics = cpu_->tactics(step.group, sizes);

@@ -12,7 +12,7 @@ constexpr int kChannels = Config::kChannels, kHidden = Config::kHidden, kSlice =
 constexpr int kBlocks = Config::kBlocks, kThreads = Config::kThreads;
 constexpr int kVector = Scaled::kWidth, kVectors = kSlice / kVector, kPixelsAtOnce = kThreads / kVectors;
 constexpr int kHiddenVector = kHidden % 8 == 0 ? 8 : kHidden % 2 == 0 ? 2 : 1;
-constexpr int kLoadsInFlight = 4;
+constexpr int kLoadsInFlight = Config::kLoadsInFlight;
 
 struct Shared {
   Pack<T, kVector> first[kHidden][kVectors];

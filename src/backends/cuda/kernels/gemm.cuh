@@ -41,7 +41,8 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
   for (int n = 0; n < work.tiles; ++n) {
     const int2 corner = work.corner(n);
     const int row = corner.x + work.column_block() * kShareRows;
-    const Window window(p, row);
+    // A map of groups takes no window past the last image.
+    const Window window(p, kConvGroups > 1 ? min(row, rows(p) - 1) : row);
     if (n == 0)
       wait_for_previous_after(u64(&arguments.input) | u32(kIsConv ? window.image | window.top | window.left : row));
     constexpr int kUnroll = kPersistent ? 1 : kStages;

@@ -1,101 +1,175 @@
-// Conv of an image in four channels, on Hopper. A pixel is too narrow for the copy engine, so each thread loads its
-// part of the matrix operand itself, through L1. One wgmma takes four neighbouring taps, one in each thread of a quad.
+// Conv of an image of up to four channels, in any layout, on Hopper. A pixel is too narrow for the copy engine, so a
+// block stages a patch itself, as pixels of four channels, and each thread takes its part of the matrix operand from
+// there. A warp has sixteen columns of results, and moves down kPasses rows, keeping the lines that they share.
 // Several blocks share a multiprocessor, and hide each other's loads.
 //
-// Included after Operands, Epilogue, mma(), and the constants and size functions that image_conv.cpp writes.
+// Included after Operands, Epilogue, Element, mma(), and the constants and size functions that image_conv.cpp writes.
 #pragma once
 
-#include "conv_window.cuh"
 #include "hopper.cuh"
 
-constexpr int kWidth = Epilogue::kWidth, kGroups = kTileColumns / (4 * kWidth);
-constexpr int kQuads = (kKernelWidth + 3) / 4, kProducts = kKernelHeight * kQuads;
-constexpr int kSteps = (kProducts + 3) / 4, kStepBytes = kTileColumns * 128;
+using Pixel = Vector<Element, 4>;
+constexpr int kThreads = 128, kWidth = Epilogue::kWidth, kGroups = kTileColumns / (4 * kWidth);
+// A wgmma takes 32 bytes of neighbouring taps, eight from each thread of a quad.
+constexpr int kTaps = 32 / sizeof(Pixel), kInLine = (kKernelWidth + kTaps - 1) / kTaps;
+constexpr int kProducts = kKernelHeight * kInLine, kSteps = (kProducts + 3) / 4, kStepBytes = kTileColumns * 128;
+constexpr int kLines = (kPasses - 1) * kStrideY + (kKernelHeight - 1) * kDilationY + 1;  // that one warp reads
 
-INLINE bool has_pixel(const Operands& p, const Window& window, int down, int across) {
-  return u32(window.top + down) < u32(height(p)) && u32(window.left + across) < u32(width(p));
+struct Shared {
+  char weights[kSteps * kStepBytes];
+  Pixel patch[kPatchHeight * kPatchWidth];
+  u64 landed;
+};
+
+// The first result of a block's share: 4 * kPasses rows of 16.
+struct Corner {
+  int image, y, x;
+
+  static INLINE u32 across(const Operands& p) { return (output_width(p) + 15) / 16; }
+  static INLINE u32 down(const Operands& p) { return (output_height(p) + 4 * kPasses - 1) / (4 * kPasses); }
+  INLINE Corner(const Operands& p, u32 tile)
+      : image(tile / across(p) / down(p)), y(tile / across(p) % down(p) * 4 * kPasses), x(tile % across(p) * 16) {}
+};
+
+INLINE float for_tensor_cores(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+}
+template <class Half>
+INLINE Half for_tensor_cores(Half x) {
+  return x;
 }
 
-// A warp asks for the lines that its sixteen rows will read in a later tile. Memory is slow to answer while it is
-// busy with the results.
-INLINE void prefetch_windows(const Operands& p, u32 first_row) {
-  const int lane = threadIdx.x % 32, down = lane % 8 * kDilationY, across = kKernelWidth / 2 * kDilationX;
-  const Window window(p, min(first_row + lane / 8 * 5, rows(p) - 1));
-  if (lane % 8 < kKernelHeight && has_pixel(p, window, down, across)) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(pixel(p, window.image, window.top + down, window.left + across)));
+INLINE void stage_patch(const Operands& p, const Corner& corner, Shared& shared) {
+  constexpr int kPixels = kPatchHeight * kPatchWidth, kRounds = (kPixels + kThreads - 1) / kThreads;
+  constexpr int kBatches = (kRounds + 11) / 12, kAtOnce = (kRounds + kBatches - 1) / kBatches;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < kPixels; first += kAtOnce * kThreads) {
+    Pixel pixels[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const u32 at = first + i * kThreads;
+      const int y = corner.y * kStrideY - kPadY + at / kPatchWidth, x = corner.x * kStrideX - kPadX + at % kPatchWidth;
+      const bool inside = at < kPixels && u32(y) < u32(height(p)) && u32(x) < u32(width(p));
+#pragma unroll
+      for (int channel = 0; channel < kChannels; ++channel) {
+        if (inside) pixels[i].at[channel] = *element(p, corner.image, y, x, channel);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll
+      for (int channel = 0; channel < kChannels; ++channel)
+        pixels[i].at[channel] = for_tensor_cores(pixels[i].at[channel]);
+      if (first + i * kThreads < kPixels) shared.patch[first + i * kThreads] = pixels[i];
+    }
   }
 }
 
 // Taps past the kernel's width read nothing, so no pixel outside a window can reach its result.
-INLINE void load_window(const Operands& p, u32 row, int lower, u32 (&operand)[kProducts][4]) {
-  const Window window(p, row);
-  const int tap = threadIdx.x % 4;
-  const auto* corner = pixel(p, window.image, window.top, window.left + tap * kDilationX);
+INLINE void load_line(const Shared& shared, int line, u32 (&operands)[kInLine][4]) {
+  const int lane = threadIdx.x % 32, tap = lane % 4 * kTaps / 4;
+  const Pixel* start = shared.patch + (threadIdx.x / 32 * kPasses * kStrideY + line) * kPatchWidth +
+                       lane / 4 * kStrideX + tap * kDilationX;
 #pragma unroll
-  for (int product = 0; product < kProducts; ++product) {
-    const int down = product / kQuads * kDilationY, across = product % kQuads * 4 * kDilationX;
-    const bool inside =
-        product % kQuads * 4 + tap < kKernelWidth && has_pixel(p, window, down, across + tap * kDilationX);
-    uint2 channels = {0, 0};
-    if (inside) channels = *reinterpret_cast<const uint2*>(corner + (pixel(p, 0, down, across) - pixel(p, 0, 0, 0)));
-    operand[product][lower] = channels.x;
-    operand[product][2 + lower] = channels.y;
+  for (int i = 0; i < 2 * kInLine; ++i) {
+    const int product = i / 2, lower = i % 2;
+    const auto* words = reinterpret_cast<const uint2*>(start + product * kTaps * kDilationX + lower * 8 * kStrideX);
+    const uint2 own = product * kTaps + tap < kKernelWidth ? words[lane % (4 / kTaps)] : uint2{0, 0};
+    operands[product][lower] = own.x;
+    operands[product][2 + lower] = own.y;
   }
 }
 
-extern "C" __global__ void __launch_bounds__(128, kResidentBlocks) image_conv(const Operands p) {
+// The first of a warp's rows of results that reads a line, or kPasses where none does.
+constexpr __device__ int first_reader(int line) {
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int down = line - pass * kStrideY;
+    if (down >= 0 && down % kDilationY == 0 && down / kDilationY < kKernelHeight) return pass;
+  }
+  return kPasses;
+}
+
+template <int Pass, int Line = 0>
+INLINE void load_new_lines(const Shared& shared, u32 (&lines)[kLines][kInLine][4]) {
+  if constexpr (first_reader(Line) == Pass) {
+    load_line(shared, Line, lines[Line]);
+#pragma unroll
+    for (auto& part : lines[Line]) pin_registers(part);
+  }
+  if constexpr (Line + 1 < kLines) load_new_lines<Pass, Line + 1>(shared, lines);
+}
+
+struct Columns {
+  Epilogue::Column loaded[kGroups];
+
+  static INLINE int wanted(int group) { return blockIdx.y * kTileColumns + (group * 4 + threadIdx.x % 4) * kWidth; }
+  static INLINE int nearest(int group) { return wanted(group) < kColumns ? wanted(group) : 0; }
+};
+
+template <int Pass = 0>
+INLINE void convolve(const Operands& p, const Corner& corner, const Shared& shared, const Columns& columns,
+                     u32 (&lines)[kLines][kInLine][4]) {
+  load_new_lines<Pass>(shared, lines);
+  float sums[kTileColumns / 2];
+  const u64 weights = matrix_descriptor(shared_address(shared.weights));
+  mma_begin();
+#pragma unroll
+  for (int product = 0; product < kProducts; ++product) {
+    mma(sums, lines[Pass * kStrideY + product / kInLine * kDilationY][product % kInLine],
+        moved(weights, product / 4 * kStepBytes / 16 + product % 4 * 2), product > 0);
+  }
+  mma_commit();
+  mma_wait<0>();
+  pin_registers(sums);
+
+  const int y = corner.y + threadIdx.x / 32 * kPasses + Pass;
+#pragma unroll
+  for (int chunk = 0; chunk < 2 * kGroups; ++chunk) {
+    const int group = chunk % kGroups, lower = chunk / kGroups, x = corner.x + threadIdx.x % 32 / 4 + 8 * lower;
+    const bool inside = y < output_height(p) && x < output_width(p);
+    const int row = inside ? (corner.image * output_height(p) + y) * output_width(p) + x : 0;
+    float values[kWidth];
+    read_columns(sums, lower, group, values);
+    const Epilogue::Loaded loaded{columns.loaded[group], Epilogue::load_row(p, row),
+                                  Epilogue::load_element(p, row, Columns::nearest(group))};
+    Epilogue::finish(p, row, Columns::nearest(group), loaded, values, inside && Columns::wanted(group) < kColumns);
+  }
+  if constexpr (Pass + 1 < kPasses) convolve<Pass + 1>(p, corner, shared, columns, lines);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) image_conv(const Operands p) {
   extern __shared__ __align__(1024) char shared_bytes[];
-  const u32 shared = shared_address(shared_bytes), landed = shared + kSteps * kStepBytes;
-  const int first_column = blockIdx.y * kTileColumns, lane = threadIdx.x % 32;
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const u32 landed = shared_address(&shared.landed);
   let_next_start();
   if (threadIdx.x == 0) {
     barrier_init(landed, 1);
     fence_barrier_init();
-    barrier_expect(landed, kSteps * kStepBytes);
-    for (int step = 0; step < kSteps; ++step) {
-      load_bytes(shared + step * kStepBytes, weights(p) + (step * kPackedColumns + first_column) * 128, kStepBytes,
-                 landed);
-    }
   }
   __syncthreads();
-  const auto column = [&](int group) { return first_column + (group * 4 + lane % 4) * kWidth; };
-  const auto nearest = [&](int group) { return column(group) < kColumns ? column(group) : 0; };
-  barrier_wait(landed, 0);
+  if (threadIdx.x == 0) {
+    barrier_expect(landed, kSteps * kStepBytes);
+    for (int step = 0; step < kSteps; ++step) {
+      load_bytes(shared_address(shared.weights + step * kStepBytes),
+                 weights(p) + (step * kPackedColumns + blockIdx.y * kTileColumns) * 128, kStepBytes, landed);
+    }
+  }
   wait_for_previous();
-  Epilogue::Column of_columns[kGroups];
+  Columns columns;
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) of_columns[group] = Epilogue::load_column(p, nearest(group));
+  for (int group = 0; group < kGroups; ++group)
+    columns.loaded[group] = Epilogue::load_column(p, Columns::nearest(group));
 
-  const u32 tiles = (rows(p) + 63) / 64;
+  const u32 tiles = images(p) * Corner::down(p) * Corner::across(p);
   for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    const int upper_row = in_order(p, tile, tiles) * 64 + threadIdx.x / 32 * 16 + lane / 4;
-    const auto row = [&](int lower) { return min(upper_row + 8 * lower, rows(p) - 1); };
-    u32 operand[kProducts][4];
-    load_window(p, row(0), 0, operand);
-    load_window(p, row(1), 1, operand);
-    if (const u32 later = tile + 2 * gridDim.x; later < tiles)
-      prefetch_windows(p, in_order(p, later, tiles) * 64 + threadIdx.x / 32 * 16);
-    float sums[kTileColumns / 2];
-#pragma unroll
-    for (auto& part : operand) pin_registers(part);
-    mma_begin();
-#pragma unroll
-    for (int product = 0; product < kProducts; ++product) {
-      mma(sums, operand[product], moved(matrix_descriptor(shared), product / 4 * kStepBytes / 16 + product % 4 * 2),
-          product > 0);
-    }
-    mma_commit();
-    mma_wait<0>();
-    pin_registers(sums);
-#pragma unroll
-    for (int chunk = 0; chunk < 2 * kGroups; ++chunk) {
-      const int group = chunk % kGroups, lower = chunk / kGroups;
-      float values[kWidth];
-      read_columns(sums, lower, group, values);
-      const Epilogue::Loaded loaded{of_columns[group], Epilogue::load_row(p, row(lower)),
-                                    Epilogue::load_element(p, row(lower), nearest(group))};
-      Epilogue::finish(p, row(lower), nearest(group), loaded, values,
-                       upper_row + 8 * lower < rows(p) && column(group) < kColumns);
-    }
+    const Corner corner(p, in_order(p, tile, tiles));
+    stage_patch(p, corner, shared);
+    barrier_wait(landed, 0);
+    __syncthreads();
+    u32 lines[kLines][kInLine][4];
+    convolve(p, corner, shared, columns, lines);
+    __syncthreads();
   }
 }

@@ -32,11 +32,11 @@ struct WeightsOf {
 // These share one scale.
 template <class C>
 struct WeightsOf<true, C> {
-  Pack<u8, kVector / 2> nibbles;
+  Pack<u8, C::kVector / 2> nibbles;
   typename C::T scale;
 
   INLINE void load(const Operands& p, Offset column, int depth) {
-    nibbles = load_pack<kVector / 2>(C::b(p, 0, column, depth / 2));
+    nibbles = load_pack<C::kVector / 2>(C::b(p, 0, column, depth / 2));
     scale = *C::scales(p, 0, column, depth / kVector);
   }
   INLINE float add_products(const Inputs& inputs, float sum) const {
