@@ -75,7 +75,7 @@ void expect_same(const c10::IValue& got, const c10::IValue& expected) {
 }
 
 Arguments on_device(const Arguments& call) {
-  return c10::fmap(call, [](const c10::IValue& argument) { return argument.deepcopy(kDevice); });
+  return c10::fmap(call, [](const c10::IValue& argument) { return argument.deepcopy().deepcopy(kDevice); });
 }
 
 // Also compares what the calls leave in their arguments.

@@ -1,4 +1,5 @@
 // cupola._native: the C interface, for the package's own use. _native.pyi lists what it offers.
+#include <cupola/digest.h>
 #include <cupola/model.h>
 #include <cupola/partition.h>
 #include <cupola/precision.h>
@@ -258,6 +259,12 @@ void bind(nb::module_& module) {
   module.def("render", [](const std::string& json, const char* format) {
     return collect(
         [&](auto write, void* user) { return cupola_render(json.data(), json.size(), format, write, user); });
+  });
+  module.def("digest", [](const nb::list& tensors) {
+    const Torch torch;
+    std::vector<cupola_tensor> views;
+    for (const nb::handle tensor : tensors) views.push_back(torch.view(tensor, "weight"));
+    return collect([&](auto write, void* user) { return cupola_digest(views.data(), views.size(), write, user); });
   });
   module.def("version", cupola_version);
   module.def("library_path", [] { return collect(cupola_library_path); });

@@ -8,9 +8,8 @@ from typing import Any, NoReturn, cast
 
 import torch
 from torch import fx
-from torch.utils.weak import WeakIdKeyDictionary
 
-from cupola import _capture, _check, _fallback, _native, _settings, logging
+from cupola import _capture, _check, _fallback, _folded, _native, _settings, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -56,21 +55,44 @@ class _Variant:
     build_result: Callable[[list[Any]], Any] = tuple
 
 
+def function_for(graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """What runs in the graph's place."""
+    _name_modules(graph)
+    if options.get("immutable_weights") is True:
+        held = [i for i in _folded.held_weights(graph, examples) if not examples[i].is_inference()]
+        return Fragment(graph, examples, options, held).__call__
+    plain, followed = Fragment(graph, examples, options, []), _folded.worth_following(graph, examples)
+    if not followed:
+        return plain.__call__
+    current = Fragment(graph, examples, options, followed)
+
+    def call(*args: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*args)
+        except _folded.NotWorthFoldingError:
+            current = plain
+            return plain(*args)
+
+    return call
+
+
 class Fragment:
     """Builds engines at the first call, when there are real tensors to check them with."""
 
-    def __init__(self, graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self._graph, self._options = graph, dict(options)
+    def __init__(
+        self, graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any], frozen: list[int]
+    ) -> None:
+        """The arguments at the positions `frozen` are folded into the engines."""
+        self._graph, self._options, self._frozen = graph, dict(options), frozen
+        self._is_promised = options.get("immutable_weights") is True
         self._settings = _settings.make(options)
         self._lock = threading.Lock()
         self._variants: list[_Variant] = []
-        self._by_weights = WeakIdKeyDictionary()
-        _name_modules(graph)
+        self._by_weights = _folded.ByWeights(not self._is_promised, _refitted)
 
         nodes = graph.graph.find_nodes(op="placeholder")
         traced = [node.meta.get("example_value", example) for node, example in zip(nodes, examples, strict=True)]
-        freezes = options.get("immutable_weights") is True
-        self._frozen = [i for i, node in enumerate(nodes) if freezes and _is_weight(node, examples[i])]
         self._tensors = [i for i, x in enumerate(traced) if isinstance(x, torch.Tensor) and i not in self._frozen]
         self._dynamic = [
             [a for a, size in enumerate(traced[i].shape) if not isinstance(size, int)] for i in self._tensors
@@ -98,9 +120,10 @@ class Fragment:
             constants.append(min(args[index], 0))
             device = tensors[0].device if tensors else None
             tensors.append(torch.empty((max(args[index], 0), 0), device=device))
-        variants = self._variants_for([args[i] for i in self._frozen])
+        frozen = [args[i] for i in self._frozen]
+        variants = self._by_weights.variants_for(frozen) if frozen else self._variants
         variant = self._find(variants, tensors, constants) or self._add(variants, args, tensors, constants)
-        if variant.steps is None or _writes_shared_memory(variant.steps, tensors):
+        if variant.steps is None or _writes_shared_memory(variant.steps, tensors + frozen):
             return self._graph(*args)
         results = variant.build_result(variant.steps.run_unchecked(tensors))
         marks = self._differentiable
@@ -108,17 +131,6 @@ class Fragment:
         if source is None:
             return results
         return tuple(_NoBackward.apply(x, source) if i in marks else x for i, x in enumerate(results))
-
-    def _variants_for(self, frozen: list[torch.Tensor]) -> list[_Variant]:
-        """Folded weights that have been replaced or written since need new engines."""
-        if not frozen:
-            return self._variants
-        stamp = [(id(tensor), tensor.data_ptr(), tensor._version) for tensor in frozen]
-        entry = self._by_weights.get(frozen[0])
-        if entry is None or entry[0] != stamp:
-            # It holds the other weights, so that no new tensor can take the id of one.
-            entry = self._by_weights[frozen[0]] = (stamp, [], frozen[1:])
-        return cast(list[_Variant], entry[1])
 
     def _find(self, variants: list[_Variant], tensors: list[torch.Tensor], constants: list[Any]) -> _Variant | None:
         for variant in variants:
@@ -181,6 +193,8 @@ class Fragment:
             steps = cast(_fallback.Stitched, _fallback.build(job, progress, is_fragment=True))
             if not steps.has_engines:
                 return _Variant(constants, None)
+            if steps.keeps_state and not self._is_promised:
+                raise _folded.NotWorthFoldingError
             if steps.keeps_state:
                 raise UnsupportedError("it writes to a weight, although immutable_weights is set")
             variant = _Variant(constants, steps, _result_builder(job))
@@ -205,9 +219,12 @@ def _result_builder(job: Job) -> Callable[[list[Any]], Any]:
     return build if fixed else tuple
 
 
-def _is_weight(node: fx.Node, example: Any) -> bool:
-    is_held = isinstance(example, torch.nn.Parameter) or "_buffers_" in node.name
-    return is_held and isinstance(example, torch.Tensor) and not example.is_inference()
+def _refitted(variant: _Variant, weights: Sequence[torch.Tensor]) -> _Variant:
+    if variant.steps is None:
+        return variant
+    named = {f"weight_{index}": weight for index, weight in enumerate(weights)}
+    steps = variant.steps.refit_copy(_capture.readable({n: w for n, w in named.items() if n in variant.steps.weights}))
+    return dataclasses.replace(variant, steps=steps)
 
 
 def _accepts(steps: _fallback.Stitched, tensors: list[torch.Tensor]) -> bool:

@@ -79,10 +79,10 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="cupola", options={...})` calls.
 
-    Dynamo passes the weights as arguments of each call, and they stay so unless `immutable_weights` is given: changes
-    to them are honoured, but nothing is folded into them. docs/fallback.md has the rest.
+    Dynamo passes the weights as arguments of each call, and every change to them is honoured. docs/fallback.md says
+    which of them are folded into the engines.
     """
-    return torch.compiler.disable(_torch_compile.Fragment(graph, example_inputs, options or {}).__call__)  # type: ignore[no-any-return]
+    return torch.compiler.disable(_torch_compile.function_for(graph, example_inputs, options or {}))  # type: ignore[no-any-return]
 
 
 def backend_for_tensorrt(

@@ -1,5 +1,9 @@
 """The backend for torch.compile."""
 
+import copy
+import functools
+import importlib.metadata
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +12,7 @@ import cupola
 from bench.weights import randomise
 from cupola import _fallback
 from cupola.accuracy import assert_matches
-from small_models import module_of
+from small_models import convnet, module_of
 from test_fallback import block, foreign, sandwich
 
 
@@ -65,7 +69,66 @@ def test_immutable_weights_are_folded_and_still_followed(device, built):
     assert [len(steps.inputs) for steps in built] == [1]
     model.load_state_dict(block().state_dict())
     assert_matches(fast, model, x)
-    assert len(built) == 2
+    assert len(built) == 1
+
+
+CHANGES = [
+    lambda w: w.mul_(1.5),
+    lambda w: w.data.add_(0.1),
+    lambda w: w.data.copy_(w.flip(0)),
+    lambda w: setattr(w, "data", w.flip(1)),
+    lambda w: w.detach().numpy().__setitem__((0, 0, 0, 0), 9),
+]
+
+
+def test_a_cpu_folds_convolutions_and_follows_every_change(built):
+    model, other, x = convnet("cpu"), convnet("cpu"), torch.randn(2, 3, 8, 8)
+    fast = with_backend(lambda module, x: module(x))
+    for change in CHANGES:
+        change(model[0].weight)
+        assert_matches(lambda x: fast(model, x), model, x)
+    model[1].running_var.data.mul_(2)
+    for module in (model, other, model):
+        assert_matches(functools.partial(fast, module), module, x)
+    assert [len(steps.inputs) for steps in built] == [1]
+    # Weights that change at each call become arguments.
+    for _ in range(6):
+        model[0].bias.data.add_(1)
+        assert_matches(lambda x: fast(model, x), model, x)
+    assert [len(steps.inputs) for steps in built] == [1, 9]
+
+
+def test_weights_that_a_graph_writes_or_returns_are_not_folded():
+    class Writer(nn.Conv1d):
+        def forward(self, x):
+            self.bias.add_(1)
+            return super().forward(x), self.weight[0]
+
+    class Returner(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x), self.bias[:1]
+
+    for kind in (Writer, Returner):
+        ours, x = kind(2, 2, 1).eval(), torch.randn(1, 2, 4)
+        theirs, fast = copy.deepcopy(ours), with_backend(ours)
+        for _ in range(2):
+            results = fast(x), theirs(x)
+            torch.testing.assert_close(*results)
+            for _, view in results:
+                view.mul_(2)
+    layer = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2))
+    theirs = copy.deepcopy(layer)
+    torch.testing.assert_close((with_backend(layer)(x), layer.state_dict()), (theirs(x), theirs.state_dict()))
+
+
+@pytest.mark.parametrize("name", ["cupola", "tensorrt", "torch_tensorrt"])
+def test_the_backend_is_found_by_name(name, built):
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name=name):
+        pytest.skip("the package is not installed")
+    model, x = block().eval(), torch.randn(4, 16)
+    fast = cupola.compile(model, "torch_compile") if name == "cupola" else torch.compile(model, backend=name)
+    assert_matches(fast, model, x)
+    assert built[0].has_engines
 
 
 def test_fallback_and_options_inside_a_graph(device, capfd):
