@@ -22,20 +22,36 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - name: Install NVIDIA's headers
-        run: |
-          python -m pip install scikit-build-core
-          PYTHONPATH=python/build_backend python -c 'import cupola_build; print(*cupola_build.header_wheels(), end="")' |
-            xargs -r python -m pip install
+      - uses: ./.github/actions/cuda-headers
       - run: cmake --preset msvc -DPython_EXECUTABLE="$pythonLocation/python.exe"
       - run: cmake --build --preset msvc --parallel
       - run: ctest --preset msvc
-      - run: cmake --install build-msvc --config Release --prefix dist/cupola --component core
-      - run: dist/cupola/bin/cupola.exe doctor
+      - run: build-msvc/bin/Release/cupola.exe doctor
+      - run: cpack --config build-msvc/CPackConfig.cmake -C Release -B dist
       - uses: actions/upload-artifact@v4
         with:
           name: cupola-windows-x64
-          path: dist/cupola
+          path: dist/*.zip
+
+  bridge:
+    runs-on: windows-2022
+    strategy:
+      matrix:
+        torch: ["torch==2.11.0 torchvision", "torch torchvision"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install ${{ matrix.torch }}
+      - uses: ./.github/actions/cuda-headers
+      - run: cmake --preset msvc-torch -DPython_EXECUTABLE="$pythonLocation/python.exe"
+      - run: cmake --build --preset msvc-torch --parallel
+      - name: Put the DLLs on the path
+        run: |
+          cygpath -w "$pythonLocation/Lib/site-packages/torch/lib" >>"$GITHUB_PATH"
+          cygpath -w "$PWD/build-msvc-torch/bin/Release" >>"$GITHUB_PATH"
+      - run: ctest --preset msvc-torch -R bridge
 
   wheel:
     runs-on: windows-2022

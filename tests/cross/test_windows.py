@@ -4,6 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ from binaries import SOURCE, declared_functions, execute, export
 from cupola.accuracy import assert_matches
 from foreign_build import ModelTests, as_function, install
 from small_models import mlp
+
+HERE = Path(__file__).parent
+WINDOWS_PYTHON = SOURCE / "build" / "windows-python" / "python.exe"
+PROGRAM = ("/entry:start", "/subsystem:console")
 
 
 @pytest.fixture(scope="module")
@@ -75,28 +80,81 @@ def test_it_needs_only_what_windows_has(binary, prefix):
     assert {name.lower() for name in needed} - {"cupola", "shell32", "advapi32"} == {"kernel32", "msvcrt"}
 
 
-def test_an_msvc_abi_client_links_the_import_library_and_runs_a_model(prefix, tmp_path):
-    model, x = mlp("cpu"), (torch.arange(16) % 7 / 4)[None]  # the input that the client makes
+def compile_for_msvc(folder, *arguments):
+    execute("clang", "--driver-mode=cl", "/c", "/W4", "/WX", "/GS-", "/Zl", *arguments, cwd=folder)
+
+
+def link_for_msvc(folder, output, *inputs):
+    """With no Windows SDK, it makes the import libraries of the few system functions that the tests call."""
+    functions = {"msvcrt": "exit memcpy memset printf puts __CxxFrameHandler3", "kernel32": "GetModuleHandleA"}
+    for library, names in functions.items():
+        (folder / "system.def").write_text("\n".join([f"LIBRARY {library}.dll", "EXPORTS", *names.split()]))
+        execute("lld-link", "/machine:x64", "/def:system.def", f"/out:{library}.lib", cwd=folder)
+    execute(
+        "lld-link", "/nodefaultlib", "/opt:ref", f"/out:{output}", *inputs, "msvcrt.lib", "kernel32.lib", cwd=folder
+    )
+
+
+@pytest.fixture
+def client_model(tmp_path):
+    """Saves model.pt2, and checks the row that a client prints for it."""
+    model, x = mlp("cpu"), (torch.arange(16) % 7 / 4)[None]  # the input that the clients make
     export(tmp_path / "model.pt2", model, x)
-    (tmp_path / "msvcrt.def").write_text("LIBRARY msvcrt.dll\nEXPORTS\nexit\nmemcpy\nmemset\nprintf\n")
-    client, source = prefix / "bin" / "client.exe", SOURCE / "tests" / "cross" / "client.c"
-    for command in [
-        ("clang", "--driver-mode=cl", "/c", "/W4", "/WX", "/GS-", "/Zl", f"/I{prefix / 'include'}", "--", source),
-        ("lld-link", "/machine:x64", "/def:msvcrt.def", "/out:msvcrt.lib"),
-        (
-            "lld-link",
-            "/nodefaultlib",
-            "/entry:start",
-            "/subsystem:console",
-            f"/libpath:{prefix / 'lib'}",
-            f"/out:{client}",
-            "client.obj",
-            "cupola.lib",
-            "msvcrt.lib",
-        ),
-    ]:
-        execute(*command, cwd=tmp_path)
+    return lambda words: assert_matches(lambda _: torch.tensor([[float(word) for word in words]]), model, x)
+
+
+def test_an_msvc_abi_client_links_the_import_library_and_runs_a_model(prefix, client_model, tmp_path):
+    client = prefix / "bin" / "client.exe"
+    compile_for_msvc(tmp_path, f"/I{prefix / 'include'}", "--", HERE / "client.c")
+    link_for_msvc(tmp_path, client, *PROGRAM, f"/libpath:{prefix / 'lib'}", "client.obj", "cupola.lib")
     dtype, progress_calls, *values = execute("wine", client, cwd=tmp_path).stdout.split()
     assert dtype == "float32"
     assert int(progress_calls) > 0
-    assert_matches(lambda _: torch.tensor([[float(value) for value in values]]), model, x)
+    client_model(values)
+
+
+@pytest.mark.skipif(not WINDOWS_PYTHON.exists(), reason="needs micromamba, which installs Python for Windows")
+def test_windows_python_runs_a_model_through_ctypes(prefix, client_model, tmp_path):
+    def call(program, **options):
+        paths = (SOURCE / "examples" / "with_ctypes.py", prefix / "bin" / "cupola.dll", program)
+        return execute("wine", WINDOWS_PYTHON, "-X", "utf8", *map(with_drive, paths), input="", **options)
+
+    client_model(call((tmp_path / "model.pt2").rename(tmp_path / "mödel 模型.pt2")).stdout.split())
+    assert "äbsent.pt2" in call(tmp_path / "äbsent.pt2", status=1).stderr
+
+
+@pytest.mark.parametrize("anchored", [True, False])
+@pytest.mark.parametrize("abi", ["msvc", "mingw"])
+def test_only_the_bridges_anchor_keeps_an_unreferenced_dll_loaded(abi, anchored, tmp_path):
+    """The anchor is the bridge's own. The DLL is a stand-in, since there is no libtorch for Windows here."""
+    (tmp_path / "cupola").mkdir()
+    (tmp_path / "cupola" / "torch_export.h").write_text("#define CUPOLA_TORCH_API __declspec(dllimport)\n")
+    library, sources = HERE / "anchor_library.cpp", [HERE / "anchor_program.cpp"]
+    sources += [SOURCE / "bridge" / "anchor.cpp"] if anchored else []
+    if abi == "msvc":
+        # What the anchor takes from MSVC's standard library.
+        (tmp_path / "exception").write_text(
+            "namespace std { struct exception { const char* what() const { return 0; } }; }"
+        )
+        (tmp_path / "cstdio").write_text("namespace std { inline void fprintf(...) {} }\n#define stderr 0\n")
+        compile_for_msvc(tmp_path, "/O2", "/EHsc", "/std:c++17", "/I.", "--", library, *sources)
+        link_for_msvc(tmp_path, "bridge.dll", "/dll", "/noentry", "anchor_library.obj")
+        objects = [f"{path.stem}.obj" for path in sources]
+        link_for_msvc(
+            tmp_path, "program.exe", *PROGRAM, *objects, "bridge.lib", "/alternatename:??_7type_info@@6B@=start"
+        )
+    else:
+        compiler = ("x86_64-w64-mingw32-g++-posix", "-O2", "-static", "-I.", "-ffunction-sections", "-Wl,--gc-sections")
+        execute(*compiler, "-shared", library, "-o", "bridge.dll", "-Wl,--out-implib,bridge.lib", cwd=tmp_path)
+        execute(*compiler, *sources, "-Wl,--no-as-needed", "bridge.lib", "-o", "program.exe", cwd=tmp_path)
+    printed = execute("wine", tmp_path / "program.exe").stdout.split()
+    assert printed == (["registered", "loaded"] if anchored else ["absent"])
+
+
+@pytest.mark.parametrize("sheet", ["cupola.props", "cupola_torch.props"])
+def test_a_property_sheet_is_well_formed_and_names_only_what_is_installed(sheet, prefix):
+    text = (prefix / "share" / "cupola" / sheet).read_text()
+    assert ElementTree.fromstring(text).tag.endswith("}Project")
+    named = [path.replace("\\", "/") for path in re.findall(r"\$\(CupolaRoot\)([\w.\\]+)", text)]
+    assert named
+    assert [path for path in named if not (prefix / path).exists()] == []
