@@ -4,15 +4,7 @@ if(NOT CUPOLA_BUILD_TORCH)
 endif()
 
 # Cupola::torch. libtorch's own CMake package needs a CUDA compiler, and the bridge needs none, so it is found by hand.
-if(NOT CUPOLA_TORCH_ROOT)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-  execute_process(COMMAND "${Python_EXECUTABLE}" -c
-                          "import importlib.util; print(importlib.util.find_spec('torch').submodule_search_locations[0])"
-                  OUTPUT_VARIABLE CUPOLA_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-endif()
-if(NOT EXISTS "${CUPOLA_TORCH_ROOT}/include/torch/script.h")
-  message(FATAL_ERROR "The bridge needs libtorch: set CUPOLA_TORCH_ROOT to its folder, or install torch for this Python")
-endif()
+include(find_libtorch.cmake)
 foreach(name IN ITEMS torch torch_cpu c10)
   find_library(${name}_library ${name} PATHS "${CUPOLA_TORCH_ROOT}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 endforeach()
