@@ -1,6 +1,6 @@
-"""Batch-1 decoding of a model with Llama-3.2-1B's shape, as a share of the memory's bandwidth: `python -m bench.decode`.
+"""Batch-1 decoding at Llama-3.2-1B's shape, as a share of the memory's bandwidth: `python -m bench.decode`.
 
-A token must read each weight once, so that share says how near it comes to the fastest possible. The weights are random.
+A token must read each weight once, so that share says how near it comes to the limit. The weights are random.
 """
 
 import argparse

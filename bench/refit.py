@@ -31,8 +31,8 @@ def main() -> None:
     cupola.accuracy.assert_matches(fast, other, *inputs)
     waits, work = zip(*times, strict=True)
     print(
-        f"{options.case} on {options.device}: a refit takes {statistics.median(waits):.3f} s, at most {max(waits):.3f} s, "
-        f"and {statistics.median(work):.3f} s of processor time"
+        f"{options.case} on {options.device}: a refit takes {statistics.median(waits):.3f} s, "
+        f"at most {max(waits):.3f} s, and {statistics.median(work):.3f} s of processor time"
     )
 
 

@@ -98,7 +98,7 @@ class CompiledModule(torch.nn.Module):
         return CompiledModule(self._engine.new_sequence(), self._signature)
 
     def method(self, name: str) -> "CompiledModule":
-        """One of the methods that were compiled together, on this module's weights and state. It is an attribute too."""
+        """One of the methods that were compiled together, on the same weights and state. It is an attribute too."""
         if name not in self._methods:
             self._methods[name] = CompiledModule(self._engine.method(name))
         return self._methods[name]

@@ -83,7 +83,7 @@ def compile(model: Any, max_length: int, batch_size: int = 1, **settings: Any) -
 def greedy(
     compiled: CompiledModule, prompt: Sequence[int], max_new_tokens: int, stop: Collection[int] = ()
 ) -> Iterator[int]:
-    """Yields the likeliest tokens, up to one in `stop`. It has a sequence of its own, so threads may share `compiled`."""
+    """Yields the likeliest tokens, up to one in `stop`. It has its own sequence, so threads may share `compiled`."""
     if len(prompt) == 0:
         raise InvalidArgumentError("the prompt has no tokens")
     room = compiled.method("prefill")._engine.inputs[0]["max_shape"][1]

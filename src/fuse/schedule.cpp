@@ -178,6 +178,7 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
   }
   std::ranges::reverse(kept);
   drafts.steps = std::move(kept);
+  join_writes(drafts);
   if (options.excitations) join_excitations(drafts, graph.size_hints());
   if (options.waves) form_waves(drafts, graph.size_hints());
   std::vector<Step> steps;

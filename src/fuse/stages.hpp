@@ -45,6 +45,9 @@ std::optional<Program> adopt(const Program& host, const Expr& host_index, Progra
 // Joins a matmul with a step that reads its columns two at a time.
 std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer, const std::vector<Buffer>& buffers);
 
+// Joins each small write to an input with the independent steps just before it.
+void join_writes(Drafts& drafts);
+
 // Has the product that writes a norm's input measure it too, where it can.
 void share_statistics(Drafts& drafts, Sizes hints);
 

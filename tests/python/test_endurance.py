@@ -12,13 +12,13 @@ import threading
 
 import pytest
 import torch
-from binaries import BUILD, export
-from small_models import mlp
 from torch import nn
 
 import cupola
 from bench.memory import device_bytes, host_bytes
+from binaries import BUILD, export
 from cupola import _eager
+from small_models import mlp
 
 MEBIBYTE = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's accounts and limits")

@@ -5,12 +5,12 @@ import threading
 
 import pytest
 import torch
-from small_models import Counter, convnet, mlp
 from torch import nn
 
 import cupola
 from bench.weights import randomise
 from cupola.accuracy import assert_matches
+from small_models import Counter, convnet, mlp
 
 
 def redrawn(model, x, seed=1):
@@ -158,10 +158,19 @@ def test_a_partly_compiled_model_refits_on_both_sides(device):
     first = fast(x)
     fast.refit({name: value for name, value in b.state_dict().items() if name != "2.weight"})
     assert_matches(fast, b, x)
-    with pytest.raises(cupola.InvalidArgumentError, match="'1.bias': expected"):
+    with pytest.raises(cupola.InvalidArgumentError, match=r"'1\.bias': expected"):
         fast.refit(a.state_dict() | {"1.bias": torch.ones(1)})
     assert torch.equal(cupola.dynamo.refit_module_weights(fast, torch.export.export(a, (x,)))(x), first)
     assert_matches(fast, b, x)
+
+
+def test_narrow_weights_are_made_again_from_the_new_floats(device):
+    x = torch.randn(4, 256, device=device, dtype=torch.float16)
+    a = randomise(nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)).to(x), [x])
+    b = redrawn(a, x)
+    fast = cupola.compile(a, inputs=[x], weight_precision="int8")
+    fast.refit(b)
+    assert torch.equal(fast(x), cupola.compile(b, inputs=[x], weight_precision="int8")(x))
 
 
 @pytest.mark.gpu

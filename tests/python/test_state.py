@@ -8,14 +8,14 @@ import sys
 import pytest
 import torch
 import transformers
-from binaries import BUILD, SOURCE, execute, export
-from small_models import Counter
-from test_models import local_copy
 from torch import nn
 
 import cupola
 from bench.weights import randomise
+from binaries import BUILD, SOURCE, execute, export
 from cupola.accuracy import assert_matches
+from small_models import Counter
+from test_models import local_copy
 
 
 def test_each_sequence_has_its_own_state(device):
@@ -186,6 +186,11 @@ def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
     model = randomise(transformers.AutoModelForCausalLM.from_config(config), [torch.zeros(1, 2).long()]).to(device)
     cupola.save(cupola.generation.compile(model, max_length=32, optimization_level=0), tmp_path / "model.cupola")
     fast = cupola.load(tmp_path / "model.cupola", device)
+
+    # The rotation of a layer's queries and the writes of its key and value are one kernel.
+    works = [group["work"] for group in fast.inspect()["groups"]]
+    before_attention = [works[i - 2 : i] for i, work in enumerate(works) if work.startswith("attention")]
+    assert before_attention and all("matmul" in first and "pointwise" in then for first, then in before_attention)
 
     prompts = [[7], [1, 50, 3], list(range(100, 120))]
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

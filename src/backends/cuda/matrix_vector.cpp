@@ -21,7 +21,8 @@ struct Tiling {
 
 Tactic matrix_vector_tactic(const Problem& problem, const Tiling& tiling) {
   const auto build = [gpu = problem.gpu, &group = problem.group, tiling] {
-    const auto& core = std::get<MatMulCore>(group.core);
+    const MatMulCore& core = *matmul_of(group.core);
+    const auto* norm = std::get_if<NormMatMulCore>(&group.core);
     TemplateConfig config;
     config.type("T", group.slots[core.a.slot].dtype)
         .type("Weight", group.slots[core.b.slot].dtype)
@@ -34,6 +35,8 @@ Tactic matrix_vector_tactic(const Problem& problem, const Tiling& tiling) {
         .constant("kUnroll", tiling.unroll)
         .constant("kTeams", tiling.teams())
         .constant("kTeamWarps", tiling.team_warps)
+        .constant("kNormalises", norm != nullptr)
+        .real("epsilon", norm != nullptr ? static_cast<float>(norm->norm.epsilon) : 0.0F)
         .size("rows", core.a.shape[1])
         .operand("a", core.a)
         .operand("b", core.b);
@@ -50,11 +53,9 @@ Tactic matrix_vector_tactic(const Problem& problem, const Tiling& tiling) {
           build};
 }
 
-}  // namespace
-
-void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
-  const auto* core = std::get_if<MatMulCore>(&problem.group.core);
-  if (!core || core->a.shape[0] != 1) return;
+void add_tilings(const Problem& problem, std::vector<Tactic>& tactics) {
+  const MatMulCore* core = matmul_of(problem.group.core);
+  if (core->a.shape[0] != 1) return;
   const Slot& weights = problem.group.slots[core->b.slot];
   const Expr &columns = core->b.shape[1], &depth = core->a.shape[2];
   const auto is_fixed = [](const Expr& size) {
@@ -98,6 +99,17 @@ void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tact
   offer(few, 1);
   offer(4, 8);
   offer(2 * few, 1);
+}
+
+}  // namespace
+
+void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
+  if (std::holds_alternative<MatMulCore>(problem.group.core)) add_tilings(problem, tactics);
+}
+
+void add_rms_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
+  const auto* core = std::get_if<NormMatMulCore>(&problem.group.core);
+  if (core != nullptr && !core->norm.centred && !core->moments) add_tilings(problem, tactics);
 }
 
 }  // namespace cupola::cuda

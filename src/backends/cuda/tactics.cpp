@@ -38,6 +38,7 @@ constexpr Family kFamilies[] = {
     {"depthwise", add_depthwise_tactics},
     {"matrix_vector", add_matrix_vector_tactics, kNarrow},
     {"split", add_split_tactics, kStatistics | kNarrow},
+    {"matrix_vector_rms", add_rms_matrix_vector_tactics},
     {"hopper", add_hopper_gemm_tactics, kStatistics | kNarrow},
     {"hopper_image", add_hopper_image_conv_tactics},
     {"cublaslt", add_cublaslt_tactics, kNarrow},

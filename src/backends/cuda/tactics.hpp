@@ -32,6 +32,8 @@ void add_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics)
 void add_hopper_attention_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_depthwise_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 void add_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics);
+// The same with an RMS norm in front. It has no reference tactic.
+void add_rms_matrix_vector_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // A NormMatMul group, one with statistics, or a narrow one, as loop nests beside each tactic of the plain product.
 void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics);
 // A group with others before it: as the likeliest kernel of each, and as one kernel.

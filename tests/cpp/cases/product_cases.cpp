@@ -124,6 +124,13 @@ void add_matmul_cases(Cases& cases) {
   add_norm("matmul_norm_9000x768x192", BF16, {9000}, 768, 192, {-1, 2}, true);
   add_norm("matmul_rms_norm_dynamic", F16, {77, 1, 300}, 256, 520, {-300, 400}, false);
 
+  for (const int64_t rows : {1, 3}) {
+    cases.add("matrix_vector_rms_norm_" + std::to_string(rows), [rows](Model& m) {
+      const std::vector operands = {m.input(BF16, {1, rows, 1288}, {-3, 4}), m.weight(BF16, {1, 600, 1288})};
+      m.output(m.builder.add(Prim::NormMatMul, BF16, {1, rows, 600}, operands, NormAttr{1e-5, false}));
+    });
+  }
+
   cases.add("matmul_norm_of_equal_values", [](Model& m) {
     const Value x = m.input(F16, {1, 40, 256}, {-1, 1, std::vector<Scalar>(256, 37.5)});
     const std::vector operands = {x, m.weight(F16, {1, 64, 256})};

@@ -1,5 +1,6 @@
 // A few rows times constant weights, at the speed at which the weights can be read.
 // kTeamWarps warps share kColumns columns and split their depth. A block has kTeams such teams.
+// With kNormalises, each row's sums are scaled as if the row had first been through an RMS norm.
 #pragma once
 
 #include "common.cuh"
@@ -53,10 +54,17 @@ struct WeightsOf<true, C> {
 };
 using Weights = WeightsOf<Config::kFourBits>;
 
+INLINE float sum_over_warp(float sum) {
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+  return sum;
+}
+
 // Asking for only one resident block keeps the assembler from saving registers by spreading the loads among the
 // arithmetic, which would then wait for memory many times.
 extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vector(const Operands p) {
   __shared__ float partial[kTeamWarps][kRows][kBlockColumns];
+  __shared__ float partial_squares[kTeamWarps][kRows];
   let_next_start();
   constexpr u32 kColumnBlocks = (Config::kWeightRows + kBlockColumns - 1) / kBlockColumns;
   const Offset first_row = blockIdx.x / kColumnBlocks * kRows,
@@ -87,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vec
   Epilogue::Loaded loaded;
   if (finishes) loaded = Epilogue::load(p, first_row + own_row, first_column + own_column);
 
-  float sums[kRows][kColumns] = {};
+  float sums[kRows][kColumns] = {}, squares[kRows] = {};
 #pragma unroll 2
   for (int step = 0; step < Config::kDepth; step += kStep) {
     Weights weights[kUnroll][kColumns];
@@ -110,15 +118,27 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vec
         float& sum = sums[j / kColumns][j % kColumns];
         sum = weights[slice][j % kColumns].add_products(inputs[slice][j / kColumns], sum);
       }
+      if constexpr (Config::kNormalises) {
+#pragma unroll
+        for (int j = 0; j < kRows * kVector; ++j) {
+          const float input = to_float(inputs[slice][j / kVector][j % kVector]);
+          squares[j / kVector] = fmaf(input, input, squares[j / kVector]);
+        }
+      }
     }
   }
 
 #pragma unroll
   for (int j = 0; j < kRows * kColumns; ++j) {
-    float sum = sums[j / kColumns][j % kColumns];
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    const float sum = sum_over_warp(sums[j / kColumns][j % kColumns]);
     if (member % 32 == 0) partial[member / 32][j / kColumns][team_column + j % kColumns] = sum;
+  }
+  if constexpr (Config::kNormalises) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const float sum = sum_over_warp(squares[row]);
+      if (member % 32 == 0 && team_column == 0) partial_squares[member / 32][row] = sum;
+    }
   }
   __syncthreads();
   if (!finishes) return;
@@ -126,5 +146,13 @@ extern "C" __global__ void __launch_bounds__(kTeams* kTeamThreads, 1) matrix_vec
 #pragma unroll
   for (int i = 0; i < kTeamWarps * kTogether; ++i)
     total[i % kTogether] += partial[i / kTogether][own_row][own_column + i % kTogether];
+  if constexpr (Config::kNormalises) {
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kTeamWarps; ++warp) sum += partial_squares[warp][own_row];
+    const float factor = rsqrtf(sum / Config::kDepth + Config::epsilon());
+#pragma unroll
+    for (float& value : total) value *= factor;
+  }
   Epilogue::finish(p, first_row + own_row, first_column + own_column, loaded, total);
 }
