@@ -31,11 +31,15 @@ Value read_rows_in_order(Value x) {
   return {};
 }
 
+// A depth of one leaves nothing to add up, as in a table of positions times frequencies.
+Value outer_product(Value x) { return operand(x, 0) * permute(operand(x, 1), {0, 2, 1}); }
+
 }  // namespace
 
 Graph normalise_matmuls(const Graph& graph, const Target& target) {
   return Rewriter::run_on_copies(graph, [&](Value x) {
     if (x.node().prim != Prim::MatMul) return conv_as_matmul(x, target);
+    if (operand(x, 0).size(2) == 1) return outer_product(x);
     const Value joined = join_batches(x);
     return joined ? joined : read_rows_in_order(x);
   });

@@ -120,7 +120,7 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   pairs("input_statistics", "kReadsStatistics", product.statistics_slot);
   pairs("result_statistics", "kWritesStatistics", group.statistics ? group.statistics->slot : -1);
   source.constant("kInputRuns", product.input_runs);
-  source.constant("kResultRun", group.statistics ? group.statistics->run : Statistics::kShortestRun);
+  source.constant("kResultRun", group.statistics ? group.statistics->run : int64_t{4} * config.width());
   source.text += fmt::format(R"(using Element = {};
 using Sum = {};
 INLINE float epsilon() {{ return {}; }}

@@ -34,7 +34,7 @@ class LoopWriter {
 
   std::string write() {
     find_position();
-    fetch_early(true);
+    if (mapping_.resident_blocks == 0) fetch_early(true);
     if (mapping_.blocks > 1) code_.line("cluster_sync();");
     code_.line("wait_for_previous_after(any_address(p) | u64(outer));");
     fetch_early(false);
@@ -42,9 +42,10 @@ class LoopWriter {
     for (const Placement& placement : placements_) stages = std::max(stages, placement.stage);
     for (int stage = 1; stage <= stages; ++stage) reduce_stage(stage);
     write_effects();
-    return fmt::format("{}{}extern \"C\" __global__ void __launch_bounds__({}) loops(const Operands p) {{\n{}}}\n",
-                       operands_source(group_), mapping_.blocks > 1 ? "#include \"cluster_reduce.cuh\"\n" : "",
-                       mapping_.threads, code_.take_text());
+    return fmt::format(
+        "{}{}extern \"C\" __global__ void __launch_bounds__({}{}) loops(const Operands p) {{\n{}}}\n",
+        operands_source(group_), mapping_.blocks > 1 ? "#include \"cluster_reduce.cuh\"\n" : "", mapping_.threads,
+        mapping_.resident_blocks > 0 ? fmt::format(", {}", mapping_.resident_blocks) : "", code_.take_text());
   }
 
  private:

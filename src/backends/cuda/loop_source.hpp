@@ -17,6 +17,8 @@ struct LoopMapping {
   bool sharers_adjacent = true;
   bool may_unroll = true;  // unrolled rows run faster, and take longer to compile
   int blocks = 1;          // of a cluster, whose sharers all share the same positions
+  // Unless this is 0, so many blocks must fit a multiprocessor, and constants are read only when they are needed.
+  int resident_blocks = 0;
 
   int all_sharers() const { return sharers * blocks; }
   // The extents of the loops, with the vector axis counted in vectors.

@@ -113,6 +113,13 @@ std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes 
     offer(to_fill);
     offer(power_of_two(std::min<int64_t>(inner / 4, int64_t{4} * to_fill), 8));
   }
+  // Many rows are bound by how many are in flight, and a norm's constants would take most of their registers.
+  if (base.sharers_adjacent && inner > 1 && outer * mappings[0].sharers > busy_threads && mappings[0].threads == 256) {
+    for (const int resident_blocks : {5, 4}) {
+      mappings.push_back(mappings[0]);
+      mappings.back().resident_blocks = resident_blocks;
+    }
+  }
   // A few long reductions, such as a group norm's, would leave most multiprocessors idle.
   const int positions = base.sharers_adjacent ? 1 : power_of_two(outer, 4);
   if (gpu.arch == 90 && inner * positions >= kLeastForACluster && outer < 2 * gpu.multiprocessors * positions) {
@@ -135,10 +142,13 @@ void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
       std::make_shared<const Group>(has_core ? as_loops(problem.group) : with_long_last_axis(problem.group));
   for (LoopMapping& mapping : mappings_for(problem.gpu, *group, problem.hints)) {
     mapping.may_unroll = !has_core;
-    tactics.push_back(
-        {fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers) +
-             (mapping.blocks > 1 ? fmt::format("-c{}", mapping.blocks) : ""),
-         [gpu = problem.gpu, group, mapping] { return std::make_shared<LoopKernel>(gpu, *group, mapping); }, has_core});
+    std::string name = fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers);
+    if (mapping.blocks > 1) name += fmt::format("-c{}", mapping.blocks);
+    if (mapping.resident_blocks > 0) name += fmt::format("-r{}", mapping.resident_blocks);
+    const auto build = [gpu = problem.gpu, group, mapping] {
+      return std::make_shared<LoopKernel>(gpu, *group, mapping);
+    };
+    tactics.push_back({name, build, has_core});
     if (has_core) return;
   }
 }

@@ -61,9 +61,13 @@ ScalarCode::ScalarCode(const Group& group, int vector_axis, int width)
       placements_(place(group.program)),
       vector_axis_(vector_axis),
       width_(width),
-      stores_only_halves_(std::all_of(code_.begin(), code_.end(), [&](const Instruction& instruction) {
-        return !instruction.writes() || is_half(group.slots[instruction.slot].dtype) || saturates(instruction);
-      })) {}
+      stores_only_halves_(std::all_of(code_.begin(), code_.end(),
+                                      [&](const Instruction& instruction) {
+                                        return !instruction.writes() || is_half(group.slots[instruction.slot].dtype) ||
+                                               saturates(instruction);
+                                      })),
+      stores_only_bytes_(
+          std::ranges::all_of(code_, [&](const Instruction& here) { return !here.writes() || saturates(here); })) {}
 
 bool ScalarCode::saturates(const Instruction& store) const {
   const Instruction& source = code_[store.args[0]];
@@ -145,6 +149,7 @@ std::vector<ScalarCode::Fetched> ScalarCode::fetch(int instruction, int copy) {
 
 std::string ScalarCode::function_name(const Instruction& instruction) const {
   const Op op = instruction.op;
+  if (op == Op::Gelu && stores_only_bytes_ && instruction.type == DType::F32) return "coarse_gelu";
   const bool quick = stores_only_halves_ && instruction.type == DType::F32 &&
                      (op == Op::Exp || op == Op::Sigmoid || op == Op::Tanh || op == Op::Gelu);
   return fmt::format("{}_{}", quick ? "quick" : "op", info(op).name);

@@ -66,7 +66,7 @@ class ScalarCode {
   const std::vector<Instruction>& code_;
   std::vector<Placement> placements_;
   int vector_axis_, width_;
-  bool stores_only_halves_;
+  bool stores_only_halves_, stores_only_bytes_;
   std::map<Key, std::string> values_, elements_;
   std::string text_;
 };

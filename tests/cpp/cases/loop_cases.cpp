@@ -194,6 +194,7 @@ void add_reduction_cases(Cases& cases) {
   });
   cases.add("reduce_layer_norm_sizes", [](Model& m) {
     m.output(layer_norm(m, m.input(F16, {3136, 96}), 1));
+    m.output(layer_norm(m, m.input(F16, {2200, 768}), 1));
     m.output(layer_norm(m, m.input(F16, {7, 1001}, {390, 410}), 1));
     m.output(layer_norm(m, m.input(F16, {m.size({197, 1, 2000}), 384}), 1));
     m.output(layer_norm(m, m.input(F16, {2, 48, 225}), 1));

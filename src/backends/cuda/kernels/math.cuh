@@ -115,6 +115,14 @@ INLINE float quick_gelu(float x) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
+// For kernels that store only 8-bit values. A minimax fit to the exact GELU, with an error under 3e-4.
+INLINE float coarse_gelu(float x) {
+  float odd = x * (0.0347f * (x * x) + 0.80015f);
+  asm("tanh.approx.f32 %0, %0;" : "+f"(odd));
+  const float half = 0.5f * x;
+  return fmaf(half, odd, half);
+}
+
 // Index arithmetic, as in ir/expr.hpp.
 GENERIC T floor_div(T a, T b) { return b <= 0 ? 0 : a / b - (a % b < 0); }
 GENERIC T floor_mod(T a, T b) { return b <= 0 ? 0 : a - b * floor_div(a, b); }
