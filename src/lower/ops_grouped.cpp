@@ -5,11 +5,13 @@ namespace cupola::lowering {
 namespace {
 
 Value histogram(Call& c) {
-  const Value x = flattened(widen(c.self()));
+  if (is_half(c.self().dtype())) fail(ErrorKind::Unsupported, "eager rounds the edges of 16-bit bins in its own way");
+  const Value x = flattened(cast(c.self(), compute_type(c.self().dtype())));
   const int64_t bins = c.integer("bins", 100);
   const double given_low = c.real("min", 0), given_high = c.real("max", 0);
   if (bins < 1 || !(given_low <= given_high)) fail(ErrorKind::InvalidArgument, "it needs a bin, and min <= max");
-  Value low = c.builder().fill(x.dtype(), {1}, given_low), high = c.builder().fill(x.dtype(), {1}, given_high);
+  const auto edge = [&](double value) { return c.builder().fill(x.dtype(), {1}, round_to(x.dtype(), value)); };
+  Value low = edge(given_low), high = edge(given_high);
   if (given_low == given_high) {
     const Value least = reduce(Op::Min, x, {0}), most = reduce(Op::Max, x, {0});
     const Value margin = cast(equals(least, most), x.dtype());

@@ -15,8 +15,8 @@ namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 // How many kernels are built for the points that nobody asked for: some, and more for each step that has the group.
-constexpr size_t kLeastBuilds = 6, kBuildsPerStep = 4, kMostBuilds = 52;
-constexpr size_t kEntrants = 10;
+constexpr size_t kLeastBuilds = 6, kBuildsPerStep = 5, kMostBuilds = 66;
+constexpr size_t kEntrants = 12;
 // One doubling away counts as this many places in a ranking.
 constexpr double kPlacesPerDoubling = 4;
 // A library's first call at each size is slow, so it must win by a margin, and is seldom tried beyond its first choice.

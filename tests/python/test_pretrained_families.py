@@ -67,7 +67,7 @@ PRETRAINED = {
     "pretrained_gpt2": ("GPT2LMHeadModel", "distilbert/distilgpt2", text),
     "pretrained_llama": ("LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", text),
     "pretrained_t5": ("T5ForConditionalGeneration", "google-t5/t5-small", two_texts),
-    "pretrained_bart": ("BartForConditionalGeneration", "facebook/bart-large-cnn", two_texts),
+    "pretrained_bart": ("BartForConditionalGeneration", "facebook/bart-base", two_texts),
     "pretrained_whisper": ("WhisperForConditionalGeneration", "openai/whisper-tiny", spectrogram),
     "pretrained_wav2vec2": ("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h", chirps),
     "pretrained_vit": ("ViTForImageClassification", "google/vit-base-patch16-224", photographs),
