@@ -147,7 +147,7 @@ TEST(Lower, RefusesAResultThatDiffersFromTheRecordedOne) {
 TEST(InputSpecs, NarrowARangeOrMakeItStatic) {
   Program program = taking({kSize * 2, 3});
   apply_input_specs(program, {{{4, 3}, {6, 3}, {10, 3}, DType::F32, {1, 0}}});
-  EXPECT_THAT(program.symbols, testing::ElementsAre(testing::FieldsAre("rows", 2, 5, 3)));
+  EXPECT_THAT(program.symbols, testing::ElementsAre(testing::FieldsAre("rows", 2, 5, 3, testing::IsEmpty())));
   apply_input_specs(program, {{{8, 3}, {8, 3}, {8, 3}}});
   append(program, "y", "aten::relu", {ref("x")});
   const Graph graph = lower(program);
