@@ -32,7 +32,6 @@ def deploy(model: cupola.CompiledModule, port: int, replicas: int = 1) -> None:
 
     gpus = min(1, ray.cluster_resources().get("GPU", 0) / replicas)
 
-    @serve.deployment(num_replicas=replicas, max_ongoing_requests=2 * LARGEST_BATCH)
     class Scorer:
         def __init__(self, stored: Any) -> None:
             listen_on_the_nodes_address_only()
@@ -52,8 +51,11 @@ def deploy(model: cupola.CompiledModule, port: int, replicas: int = 1) -> None:
             return await self.score(row)
 
     serve.start(http_options={"host": "127.0.0.1", "port": port})
+    deployment = serve.deployment(
+        Scorer, num_replicas=replicas, max_ongoing_requests=2 * LARGEST_BATCH, ray_actor_options={"num_gpus": gpus}
+    )
     # Through the object store the model is held once on each machine, and not in Serve's own records.
-    serve.run(Scorer.options(ray_actor_options={"num_gpus": gpus}).bind(ray.put(model)))
+    serve.run(deployment.bind(ray.put(model)))
 
 
 def ask(port: int, rows: list[Any]) -> list[dict[str, Any]]:

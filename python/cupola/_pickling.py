@@ -1,7 +1,7 @@
 """Engines as plain data, for pickle, and their return on the device that the receiving process has."""
 
 import dataclasses
-import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -64,7 +64,8 @@ class PackedGraph:
     """A graph of operators and engine calls. PyTorch's own pickles trace its code again, which these do not survive."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self._subgraphs = {node.target: PackedGraph(module.get_submodule(node.target)) for node in _attributes(module)}
+        names = [str(node.target) for node in module.graph.find_nodes(op="get_attr")]
+        self._subgraphs = {name: PackedGraph(operator.attrgetter(name)(module)) for name in names}
         self._nodes = [
             (node.name, node.op, fx.node.map_aggregate((node.target, node.args, dict(node.kwargs)), _plain))
             for node in module.graph.nodes
@@ -79,7 +80,7 @@ class PackedGraph:
             if isinstance(part, _Value):
                 return values[part.name]
             if isinstance(part, _Operator):
-                return functools.reduce(getattr, part.path.split("."), torch.ops)
+                return operator.attrgetter(part.path)(torch.ops)
             if isinstance(part, _EngineCall):
                 return call_of(part.step)
             return place(part) if isinstance(part, torch.device) else part
@@ -88,10 +89,6 @@ class PackedGraph:
             target, args, kwargs = fx.node.map_aggregate(parts, restored)
             values[name] = graph.create_node(op, target, args, kwargs)
         return fx.GraphModule({name: sub.unpack(call_of, place) for name, sub in self._subgraphs.items()}, graph)
-
-
-def _attributes(module: fx.GraphModule) -> list[Any]:
-    return list(module.graph.find_nodes(op="get_attr"))
 
 
 def _plain(part: Any) -> Any:

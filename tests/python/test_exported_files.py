@@ -67,6 +67,14 @@ def test_weights_that_share_a_storage(saved, compression, tmp_path):
     assert_matches(cupola.load(path.with_suffix(".cupola"), "cpu"), model, torch.randn(3, 4))
 
 
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize("limit", [1, 100])
+def test_sizes_and_offsets_in_the_form_that_files_over_4_gb_have(saved, compression, limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", limit)
+    compile_file(rewritten(saved[1], tmp_path / "wide.pt2", compression=compression))
+    assert_matches(cupola.load(tmp_path / "wide.cupola", "cpu"), saved[0], torch.randn(3, 4))
+
+
 def test_a_damaged_weight_is_noticed(saved, tmp_path):
     model, path = saved
     weight = model.whole.detach().numpy().tobytes()
