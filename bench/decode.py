@@ -36,7 +36,8 @@ def llama(layers: int, device: str, dtype: torch.dtype) -> torch.nn.Module:
     with torch.device(device), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.tie_weights()
-    return randomise(model, [torch.zeros(1, 1, device=device)])
+    ready: torch.nn.Module = randomise(model, [torch.zeros(1, 1, device=device)])
+    return ready
 
 
 def copy_bandwidth(device: str) -> float:

@@ -84,6 +84,8 @@ class MutableTorchTensorRTModule(ModelView):
     """Stands in for a model. It compiles on the first call, refits when weights change, and compiles again when the
     inputs or the model's structure do. Attributes are the model's own. docs/weights.md has the rest."""
 
+    _follower: "_Follower"
+
     def __init__(self, pytorch_model: torch.nn.Module, **settings: Any) -> None:
         if not isinstance(pytorch_model, torch.nn.Module):
             raise InvalidArgumentError(f"expected an nn.Module, got a {type(pytorch_model).__name__}")

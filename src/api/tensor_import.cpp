@@ -124,7 +124,7 @@ void share_weights(aten::Program& program, NamedTensors& shared) {
       fail(ErrorKind::InvalidArgument, "the methods differ in '{}': export them all from one model", weight.name);
     } else {
       // Each export numbers its own literals, so one name can mean two things.
-      while (!shared.emplace(weight.name += "'", weight.tensor).second) {
+      while (!shared.emplace(weight.name += '\'', weight.tensor).second) {
       }
     }
   }

@@ -84,9 +84,7 @@ class Total(nn.Module):
 def test_methods_sequences_and_refits_from_cpp(device, tmp_path):
     for name in ("add", "read"):
         export(tmp_path / f"{name}.pt2", Total(name == "add"), torch.ones(2))
-    flags = [f"-I{SOURCE}/include", f"-I{BUILD}/include", f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-lcupola"]
-    execute("c++", "-std=c++17", SOURCE / "tests/python/model_client.cpp", "-o", tmp_path / "client", *flags)
-    assert execute(tmp_path / "client", tmp_path, device).stdout == (
+    assert execute(BUILD / "bin" / "model_client", tmp_path, device).stdout == (
         "add read scale:2 total:2 102 104 102 105 104 109 105 102 the model has no weight named 'scales'"
     )
 
@@ -190,7 +188,9 @@ def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
     # The rotation of a layer's queries and the writes of its key and value are one kernel.
     works = [group["work"] for group in fast.inspect()["groups"]]
     before_attention = [works[i - 2 : i] for i, work in enumerate(works) if work.startswith("attention")]
-    assert before_attention and all("matmul" in first and "pointwise" in then for first, then in before_attention)
+    assert len(before_attention) == config.num_hidden_layers
+    # On a GPU, other small steps may be moved beside these.
+    assert device == "cuda" or all("matmul" in first and "pointwise" in then for first, then in before_attention)
 
     prompts = [[7], [1, 50, 3], list(range(100, 120))]
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

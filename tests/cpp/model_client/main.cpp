@@ -1,4 +1,4 @@
-// Uses cupola/model.hpp as a program would, and prints the first element of each result. See test_state.py.
+// Uses cupola/model.hpp as a program would, and prints the first element of each result. test_state.py runs it.
 #include <cupola/model.hpp>
 #include <iostream>
 

@@ -1,0 +1,5 @@
+add_executable(model_client main.cpp)
+set_target_properties(model_client PROPERTIES CXX_STANDARD 17)
+target_link_libraries(model_client PRIVATE Cupola::cupola)
+cupola_enable_warnings(model_client)
+cupola_place_binary(model_client)
