@@ -172,16 +172,6 @@ Value logit(Call& c, Value x) {
   return logarithm(x / (1 - x));
 }
 
-// `scale` and `zero_point` are numbers, or tensors with one value, or one for each position along `axis`.
-Value fake_quantize(Call& c, Value x) {
-  const auto parameter = [&](Name name) {
-    const Value value = c.operand(name, x.dtype());
-    return c.has("axis") ? along_axis(value, c.axis(x.rank(), {}, "axis"), x.rank()) : reshape(value, {});
-  };
-  const Value scale = parameter("scale"), zero = parameter("zero_point");
-  return (clip(unary(Op::Round, x * (1 / scale)) + zero, c.real("quant_min"), c.real("quant_max")) - zero) * scale;
-}
-
 constexpr Operator kOperators[] = {
     {"add", "self,other,alpha",
      [](Call& c) {
@@ -274,10 +264,6 @@ constexpr Operator kOperators[] = {
      [](Call&, Value x) { return 0.5 * unary(Op::Erfc, x * -(std::numbers::sqrt2 / 2)); }},
     {"special_entr", "self", Form::Float, [](Call&, Value x) { return where(less(x, 0), -kInfinity, -x_log_y(x, x)); }},
     {"logit special_logit", "self,eps", Form::Float, logit},
-    {"fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask",
-     "self,scale,zero_point,quant_min,quant_max", Form::Float, fake_quantize},
-    {"fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask",
-     "self,scale,zero_point,axis,quant_min,quant_max", Form::Float, fake_quantize},
 };
 
 }  // namespace

@@ -36,6 +36,7 @@ constexpr Family kFamilies[] = {
     {"Resampling", resampling_operators},
     {"Recurrent layers and cells", recurrent_operators},
     {"Distances and losses", loss_operators},
+    {"Quantisation", quantisation_operators, true},
     {"Random numbers", random_operators},
     {"Sizes and assertions", size_operators},
 };

@@ -21,6 +21,7 @@ Operators loss_operators();
 Operators matrix_operators();
 Operators normalisation_operators();
 Operators pooling_operators();
+Operators quantisation_operators();
 Operators random_operators();
 Operators rearranging_operators();
 Operators recurrent_operators();
