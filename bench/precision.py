@@ -129,7 +129,7 @@ def check_minilm(options: argparse.Namespace) -> bool:
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((actual.float() - expected).norm() / expected.norm())
+    return float(((actual.float() - expected).norm() / expected.norm()).detach())
 
 
 def check_t5(options: argparse.Namespace) -> bool:

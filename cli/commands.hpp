@@ -15,7 +15,7 @@ struct Arguments {
   std::string file, output;
   std::string trace;
   std::optional<std::string> page;  // empty for the default name
-  std::vector<std::string> specs, inputs;
+  std::vector<std::string> specs, inputs, calibration_files;
   Settings settings;
   bool json = false;
   bool save_engine = false, embed_engine = false;
@@ -27,6 +27,7 @@ struct Arguments {
 
 // The engine of the .pt2 file.
 Engine compile_program(const Arguments& arguments);
+void add_calibration_data(Arguments& arguments);
 
 void compile(Arguments& arguments);
 void run(Arguments& arguments);

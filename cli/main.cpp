@@ -122,8 +122,14 @@ class CommandLine {
     add_switch(command, "--require-full-compilation", "require_full_compilation", "Refuse unsupported operators");
     add_partition_flags(command);
     command.add_flag("--save-engine", arguments_.save_engine, "Write an engine whatever the output's name");
-    add_repeated(command, "-p,--enable-precision", "A type that the model computes in",
+    add_repeated(command, "-p,--enable-precision", "A type that the model may be lowered to",
                  [this](const std::string& name) { append("enabled_precisions", cupola_dtype_name(dtype(name))); });
+    add_setting(command, "--calibration-cache-file", "calibration_cache_file",
+                "Is written where there is calibration data, and else read");
+    add_repeated(command, "--calibration-data", "One batch, in a .npy or safetensors file",
+                 [this](const std::string& path) { arguments_.calibration_files.push_back(path); });
+    add_setting(command, "--accuracy-budget", "accuracy_budget", "The relative error that lower precision may cost");
+    add_setting(command, "--weight-precision", "weight_precision", "int8 or int4, for the weights alone");
     // These steer TensorRT. The settings table says what each does here.
     const char* unused = "Accepted, with no effect";
     add_switch(command, "--sparse-weights", "sparse_weights", unused);

@@ -62,8 +62,14 @@ void print_program(const Json& report) {
   if (report.at("partition").at("steps").empty()) fmt::print("every operator is supported\n");
 }
 
+void print_precision(const Json& report) {
+  const Json precision = report.value("precision", Json());
+  if (precision.contains("summary")) fmt::print("{}\n", printable(plain(precision.at("summary"))));
+}
+
 void print_engine(const Json& report) {
   fmt::print("engine on {} ({})\n", plain(report.at("device")), plain(report.at("fingerprint")));
+  print_precision(report);
   print_signature(report);
   Rows rows = {{"us", "work", "tactic", "modules"}};
   for (const Json& group : report.at("groups")) {
@@ -130,6 +136,7 @@ void compile(Arguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
   if (!arguments.method.empty()) return check_method_support(arguments);
   check_output_path(arguments);
+  add_calibration_data(arguments);
   Json report = {{"kind", writes_engine(arguments) ? "engine" : "torchscript"}};
   cupola_log(CUPOLA_LOG_INFO, fmt::format("compiling '{}' into '{}'", arguments.file, arguments.output).c_str());
   if (involves_torchscript(arguments)) {
@@ -144,6 +151,7 @@ void compile(Arguments& arguments) {
   report["file_bytes"] = std::filesystem::file_size(path_from_utf8(arguments.output));
   report["compile_seconds"] = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (arguments.json) return print_json(report);
+  print_precision(report);
   fmt::print("wrote {} ({}){} in {:.1f} s\n", arguments.output, bytes_text(report["file_bytes"]),
              report.contains("device") ? " for " + plain(report["device"]) : "",
              report["compile_seconds"].get<double>());

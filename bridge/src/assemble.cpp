@@ -44,6 +44,10 @@ class BlockRewriter {
     const detail::Owner<cupola_partition, cupola_partition_destroy> partition(made);
     const auto plan = nlohmann::json::parse(detail::collect(cupola_partition_describe, made));
     const nlohmann::json& steps = plan.at("steps");
+    if ((block_->owningNode() || !steps.empty()) && lowered_precision(settings) == at::kChar) {
+      throw Error(CUPOLA_UNSUPPORTED, "a TorchScript module can be quantised only where it compiles whole. " +
+                                          plan.at("summary").get<std::string>());
+    }
     for (const auto& [result, value] : plan.at("aliases").items()) aliases_[value_named(result)] = value_named(value);
 
     const std::vector<jit::Node*> old(block_->nodes().rbegin(), block_->nodes().rend());

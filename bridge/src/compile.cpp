@@ -110,9 +110,7 @@ void add_example(const Settings& settings, const Signature& signature) {
   std::vector<at::Tensor> tensors;
   signature.example_call(&Input::opt_shape, 0,
                          [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor.cpu()); });
-  const std::vector<cupola_tensor> views = c10::fmap(tensors, view_of);
-  check(cupola_settings_add_batch(const_cast<cupola_settings*>(settings.handle()), CUPOLA_BATCH_EXAMPLE, views.data(),
-                                  views.size()));
+  add_batch(settings, CUPOLA_BATCH_EXAMPLE, tensors);
 }
 
 jit::Function& define_forward(const jit::Module& module, const std::shared_ptr<jit::Graph>& graph) {

@@ -2,7 +2,9 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <cupola/partition.h>
+#include <cupola/precision.h>
 
+#include <filesystem>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -141,10 +143,32 @@ c10::Device choose_device(const Device& asked, std::optional<c10::Device> weight
   return device;
 }
 
-Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
-  if (spec.ptq_calibrator || spec.enabled_precisions.contains(DataType::kChar)) {
-    throw Error(CUPOLA_UNSUPPORTED, "Cupola has no INT8 calibration yet; run the model in float16 or bfloat16");
+void add_batch(const Settings& settings, cupola_batch_use use, const std::vector<at::Tensor>& inputs) {
+  const auto on_host = c10::fmap(inputs, [](const at::Tensor& input) { return input.cpu().resolve_neg(); });
+  const std::vector<cupola_tensor> views = c10::fmap(on_host, view_of);
+  check(cupola_settings_add_batch(const_cast<cupola_settings*>(settings.handle()), use, views.data(), views.size()));
+}
+
+static void apply_calibrator(const ptq::Calibrator& calibrator, Settings& settings) {
+  if (!lowered_precision(settings)) {
+    throw Error(CUPOLA_INVALID_ARGUMENT, "a calibrator has no use unless enabled_precisions has a lower precision");
   }
+  settings.set("calibration_algorithm", calibrator.algorithm);
+  const std::string& path = calibrator.cache_path;
+  if (!path.empty()) settings.set("calibration_cache_file", nlohmann::json(path).dump());
+  std::error_code ignored;
+  const bool is_cached =
+      calibrator.use_cache && std::filesystem::exists(std::u8string(path.begin(), path.end()), ignored);
+  if (is_cached || !calibrator.read) return;
+  bool is_empty = true;
+  calibrator.read([&](const std::vector<at::Tensor>& inputs) {
+    add_batch(settings, CUPOLA_BATCH_CALIBRATION, inputs);
+    is_empty = false;
+  });
+  if (is_empty) throw Error(CUPOLA_INVALID_ARGUMENT, "the calibration data is empty: its loader gave no batch");
+}
+
+Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
   Settings settings = settings_on(device);
   const auto set = [&](const char* name, const nlohmann::json& value) { settings.set(name, value.dump()); };
   // The core warns of, or refuses, any value of these, so only a changed one goes to it.
@@ -180,6 +204,7 @@ Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
   set_if_changed("dla_sram_size", &ts::CompileSpec::dla_sram_size);
   set_if_changed("dla_local_dram_size", &ts::CompileSpec::dla_local_dram_size);
   set_if_changed("dla_global_dram_size", &ts::CompileSpec::dla_global_dram_size);
+  if (spec.ptq_calibrator) apply_calibrator(*spec.ptq_calibrator, settings);
   for (const auto& [name, value] : spec.settings) settings.set(name, value);
   return settings;
 }

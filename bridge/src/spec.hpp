@@ -1,6 +1,8 @@
 // What a CompileSpec asks of the core.
 #pragma once
 
+#include <cupola/precision.h>
+
 #include "engine.hpp"
 
 namespace cupola::bridge {
@@ -30,6 +32,7 @@ std::optional<c10::ScalarType> lowered_precision(const Settings& settings);
 // `weights` is where the module's weights are, if it has any.
 c10::Device choose_device(const Device& asked, std::optional<c10::Device> weights = {});
 Settings settings_of(const ts::CompileSpec& spec, c10::Device device);
+void add_batch(const Settings& settings, cupola_batch_use use, const std::vector<at::Tensor>& inputs);
 void check_input(const Input& input);
 
 }  // namespace cupola::bridge

@@ -2,7 +2,9 @@
 #include <gmock/gmock.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/custom_class.h>
+#include <torch/data/example.h>
 #include <torch_tensorrt/logging.h>
+#include <torch_tensorrt/ptq.h>
 #include <torch_tensorrt/torch_tensorrt.h>
 
 #include <cstdlib>
@@ -290,8 +292,6 @@ TEST(Interface, NamesWhatIsWrong) {
   refuses(spec_of({Input({3, 4})}, true), "aten::matmul");
   refuses(spec_of({Input({7, 3})}, true), "raises");
   CompileSpec spec = spec_of({kMatrix}, true);
-  spec.enabled_precisions = {at::kChar};
-  refuses(spec, "calibration");
   spec.device.device_type = torchtrt::Device::DeviceType::kDLA;
   refuses(spec, "DLA");
   expect_error([] { Input({4, 3}, {2, 3}, {9, 3}); }, "min <= opt");
@@ -323,6 +323,30 @@ TEST(Interface, InputsHaveTheTypeOfTheWeights) {
   EXPECT_EQ(compiled(module, spec).forward(on_device({at::ones({3, 3})})).toTensor().dtype(), at::kFloat);
   module.to(at::kHalf);
   expect_matches(compiled(module, spec), module, {{at::randn({3, 3}, at::kHalf)}});
+}
+
+TEST(Interface, CalibratesOnALoaderOrFromItsCache) {
+  namespace ptq = torchtrt::ptq;
+  Module module("Model");
+  module.register_parameter("w", at::randn({32, 32}).to(kDevice), false);
+  module.define("def forward(self, x):\n  return (x @ self.w).relu()\n");
+  const at::Tensor x = at::randn({4, 32});
+  CompileSpec spec = spec_of({Input({4, 32})}, true);
+  spec.enabled_precisions = {at::kChar};
+  const auto run = [&] { return compiled(module, spec).forward(on_device({x})).toTensor(); };
+  expect_error(run, "neither calibration data");
+  spec.ptq_calibrator = ptq::make_int8_calibrator(std::vector<at::Tensor>());
+  expect_error(run, "is empty");
+
+  const std::string cache = testing::TempDir() + "bridge.calibration";
+  auto loader = std::make_unique<std::vector<torch::data::Example<>>>();
+  for (const at::Tensor& batch : {x, at::randn({7, 32})}) loader->emplace_back(batch, at::zeros({1}));
+  spec.ptq_calibrator = ptq::make_int8_calibrator<nvinfer1::IInt8MinMaxCalibrator>(std::move(loader), cache, false);
+  const at::Tensor calibrated = run(), expected = module.forward(on_device({x})).toTensor();
+  EXPECT_THAT(((calibrated - expected).norm() / expected.norm()).item<double>(), testing::DoubleNear(0.015, 0.014));
+  spec.ptq_calibrator = ptq::make_int8_cache_calibrator(cache);
+  EXPECT_TRUE(run().equal(calibrated));
+  std::remove(cache.c_str());
 }
 
 TEST(Interface, EachFieldOfTheSpecReachesTheCompiler) {

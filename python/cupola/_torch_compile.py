@@ -86,6 +86,8 @@ class Fragment:
         """The arguments at the positions `frozen` are folded into the engines."""
         self._graph, self._options, self._frozen = graph, dict(options), frozen
         self._is_promised = options.get("immutable_weights") is True
+        if options.get("calibrator") is not None or options.get("autocast_calibration_dataloader") is not None:
+            raise UnsupportedError("torch.compile takes no calibrator, since it compiles fragments: use cupola.compile")
         self._settings = _settings.make(options)
         self._lock = threading.Lock()
         self._variants: list[_Variant] = []

@@ -85,7 +85,7 @@ def baseline(
     wide = torch.float32 if floats and floats <= {torch.float16, torch.bfloat16} else torch.float64
     try:
         precise = _eager.run(model, inputs, wide=wide)[0]
-    except (RuntimeError, _eager.NeedsOwnPrecisionError):
+    except (RuntimeError, AssertionError, _eager.NeedsOwnPrecisionError):
         # Some operator exists in one precision only. With no error of eager's to allow for, the floor alone applies.
         precise = eager
 

@@ -75,10 +75,9 @@ Batch switches_for(const std::vector<bool>& narrow) {
 
 }  // namespace
 
-Judge::Judge(const Graph& original, std::span<const Batch> batches, const Bench& bench)
+Judge::Judge(const Trial& original, size_t outputs, std::span<const Batch> batches)
     : batches_(some_of(batches, kJudgedSamples)) {
-  const Trial trial(original, bench);
-  for (const Batch& batch : batches_) expected_.push_back(trial.run(batch));
+  for (const Batch& batch : batches_) expected_.emplace_back(original.run(batch)).resize(outputs);
 }
 
 double Judge::error_of(const Trial& trial, const Batch& switches) const {

@@ -13,7 +13,8 @@ namespace cupola::precision {
 // Compares a graph's results with those of the model as it was given, on a few batches.
 class Judge {
  public:
-  Judge(const Graph& original, std::span<const Batch> batches, const Bench& bench);
+  // The first `outputs` results of `original` are the model's.
+  Judge(const Trial& original, size_t outputs, std::span<const Batch> batches);
 
   // The error of the worst output, as docs/precision.md defines it. `switches` go before the model's inputs.
   double error_of(const Trial& trial, const Batch& switches = {}) const;

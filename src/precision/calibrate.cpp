@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
+#include <tuple>
 
 #include "ir/builder.hpp"
 #include "ir/error.hpp"
@@ -121,9 +121,10 @@ double divergence(const std::vector<double>& histogram, int bins, int levels, do
       mass += histogram[bin];
       used += count_in(bin) > 0 ? 1 : 0;
     }
+    // Outliers beyond a gap land in a step that had no values.
+    mass = std::max(mass, 1.0);
     for (int bin = first; bin < last; ++bin) {
       if (count_in(bin) == 0) continue;
-      if (mass == 0) return std::numeric_limits<double>::infinity();
       sum += count_in(bin) / total * std::log(count_in(bin) / total / (mass / used / kept));
     }
   }
@@ -161,6 +162,7 @@ std::vector<Scales> calibrate(const Graph& graph, std::span<const Layer> layers,
   }
   add_probes(observing, probes);
   const Trial trial(std::move(observing), bench);
+  bench.witness(trial);
 
   const size_t each = probes.size() / layers.size();
   std::vector<Observed> seen(layers.size());

@@ -66,6 +66,7 @@ Misfits find_misfits(const Graph& graph, double threshold, std::span<const Batch
   add_probes(observing, probes);
 
   const Trial trial(without_dead_nodes(std::move(observing)), bench);
+  bench.witness(trial);
   std::vector<double> largest(probes.size());
   for (size_t done = 0; done < std::max<size_t>(batches.size(), 1); ++done) {
     bench.report("measuring values", done, std::max<size_t>(batches.size(), 1));

@@ -67,6 +67,10 @@ Goal goal_of(const Graph& graph, const Settings& settings) {
 void require_support(const Goal& goal, Device device) {
   const Target target = backend_for(device).target();
   const bool is_fp8 = goal.format == WeightFormat::Fp8;
+  if (is_fp8 && same_device(device, kHost)) {
+    log(LogLevel::Warning,
+        "the CPU has no FP8 instructions: it rounds as a GPU would, and is no faster than in float32");
+  }
   if (goal.format == WeightFormat::Float || goal.weights_only ||
       (is_fp8 ? target.multiplies_fp8 : target.multiplies_int8))
     return;
@@ -96,11 +100,15 @@ class Lowering {
   void run(Blueprint& blueprint) {
     const Goal& goal = report_.goal;
     if (goal.format == WeightFormat::Int8 && !goal.weights_only) graph_ = recognise_own_scales(graph_);
+    bench_.witness = [this](const Trial& trial) {
+      const bool is_needed = stated_budget_ || report_.goal.format != WeightFormat::Float;
+      if (is_needed && !data_.empty()) judge_.emplace(trial, output_count(original_), data_);
+    };
     if (goal.autocast) cast_to_halves();
     if (goal.format != WeightFormat::Float) narrow_layers();
     // Overflow is judged above, so 16 bits answer to a budget only where the user states one.
     if (!recipe_.is_measured && stated_budget_ && !data_.empty()) {
-      recipe_.outcome.error = Judge(original_, data_, bench_).error_of(Trial(graph_, bench_));
+      recipe_.outcome.error = judge().error_of(Trial(graph_, bench_));
       recipe_.is_measured = true;
     }
     if (recipe_.is_measured && recipe_.outcome.error > report_.budget) {
@@ -150,6 +158,12 @@ class Lowering {
       recipe_.misfits = find_misfits(graph_, threshold, data_, bench_);
     }
     graph_ = autocast(graph_, *report_.goal.autocast, recipe_.misfits, report_.kept);
+    bench_.witness = [](const Trial& /*no longer of the original*/) {};
+  }
+
+  const Judge& judge() {
+    if (!judge_) judge_.emplace(Trial(original_, bench_), output_count(original_), data_);
+    return *judge_;
   }
 
   // Those that the model does not round itself.
@@ -213,7 +227,7 @@ class Lowering {
       }
       recipe_.outcome = cached_->outcome;
     } else if (!data_.empty()) {
-      recipe_.outcome = fit_budget(graph_, layers, marking, report_.budget, Judge(original_, data_, bench_), bench_);
+      recipe_.outcome = fit_budget(graph_, layers, marking, report_.budget, judge(), bench_);
     } else {
       fail(ErrorKind::InvalidArgument,
            "{} need example inputs, calibration data or a calibration cache, to measure what they cost",
@@ -224,7 +238,8 @@ class Lowering {
 
   const Graph& original_;
   const Settings& settings_;
-  const Bench& bench_;
+  Bench bench_;
+  std::optional<Judge> judge_;
   std::filesystem::path cache_;
   std::optional<double> stated_budget_;
   Report report_;

@@ -1,6 +1,7 @@
 // Runs graphs on data in host memory, with no tuning, to measure them.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,11 +10,15 @@
 
 namespace cupola::precision {
 
+class Trial;
+
 // Where trials run. What it refers to must outlive it.
 struct Bench {
   const Settings& settings;
   const Progress& progress;
   Device device;
+  // Is shown each trial that only adds probes to a graph, so that it can borrow the results without building another.
+  std::function<void(const Trial&)> witness = [](const Trial& /*trial*/) {};
 
   void report(std::string_view phase, size_t done, size_t total) const;
 };

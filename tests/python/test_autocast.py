@@ -124,7 +124,7 @@ def test_state_dynamic_sizes_and_refit():
     rows = cupola.Input(min_shape=(0, 16), opt_shape=(4, 16), max_shape=(64, 16))
     fast, x = cupola.compile(model, inputs=[rows], **HALF), torch.randn(33, 16)
     model[0].weight.data.neg_()
-    fast.load_state_dict(model.state_dict())
+    fast.refit(model.state_dict())
     assert relative_error(fast(x), model(x)) < 2e-3
 
 
@@ -135,5 +135,6 @@ def test_a_stated_budget_that_16_bits_miss_is_an_error():
 
 def test_torch_compile_takes_the_setting():
     model, x = mlp("cpu"), torch.randn(4, 16)
+    fast = torch.compile(model, backend=cupola.dynamo.backend, options=HALF | {"min_block_size": 1})
     with torch.no_grad():
-        assert 1e-4 < relative_error(torch.compile(model, backend="cupola", options=HALF)(x), model(x)) < 2e-3
+        assert 1e-4 < relative_error(fast(x), model(x)) < 2e-3

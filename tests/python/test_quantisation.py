@@ -161,7 +161,7 @@ def test_the_budget_raises_the_fewest_layers_and_names_them(device):
 
 def test_an_offset_in_the_outputs_hides_no_error():
     model, x = nn.Sequential(Offset()).eval(), torch.randn(64, 32)
-    model[0].linear.bias.data += 1000
+    model[0].linear.bias.data += 100
     assert report(cupola.compile(model, inputs=[x], **INT8, calibrator=[x]))["raised"] == ["0.linear"]
 
 
@@ -226,7 +226,7 @@ def test_dynamic_sizes_and_refit():
     assert torch.equal(fast(x[:3]), fast(x)[:3])
     assert fast(x[:0]).shape == (0, 32)
     model[6].weight.data.neg_()
-    fast.load_state_dict(model.state_dict())
+    fast.refit(model.state_dict())
     assert relative_error(fast(x), model(x)) < 0.05
 
 

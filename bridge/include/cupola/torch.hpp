@@ -5,8 +5,10 @@
 #include <torch/csrc/jit/api/module.h>
 
 #include <cupola/cupola.hpp>
+#include <functional>
 #include <iosfwd>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -141,6 +143,19 @@ CUPOLA_TORCH_API void set_is_colored_output_on(bool colored);
 
 }  // namespace logging
 
+namespace ptq {
+
+// cupola/ptq.hpp makes these.
+struct Calibrator {
+  using Take = std::function<void(const std::vector<at::Tensor>& inputs)>;
+  std::function<void(const Take&)> read;  // gives each batch in turn; empty where there is only a cache
+  std::string cache_path;
+  bool use_cache = false;
+  std::string algorithm = "min_max";
+};
+
+}  // namespace ptq
+
 namespace torchscript {
 
 // docs/settings.md gives the fields' meanings.
@@ -171,7 +186,7 @@ struct CompileSpec {
   uint64_t min_block_size = 5;
   std::vector<std::string> torch_executed_ops;
   std::vector<std::string> torch_executed_modules;
-  const void* ptq_calibrator = nullptr;  // INT8 is not available, so any other value is an error
+  std::shared_ptr<const ptq::Calibrator> ptq_calibrator;
 
   // These are Cupola's own.
   bool check = true;                 // compare the result with the original, on inputs of the spec

@@ -1,3 +1,5 @@
 #pragma once
 
-#error "Cupola has no INT8 calibration yet: remove the calibrator, and run the model in float16 or bfloat16"
+#include <torch_tensorrt/torch_tensorrt.h>
+
+#include <cupola/ptq.hpp>
