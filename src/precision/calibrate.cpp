@@ -20,11 +20,14 @@ constexpr int64_t kSampledValues = 1 << 18;
 constexpr int64_t kRowStep = 1000003;
 // A channel that the calibration data hardly uses may matter for other data, so it keeps some range.
 constexpr float kLargestFactor = 16;
+// A few values, as after a global pool, say little of a channel's range. The largest factor takes this many.
+constexpr float kTrustedRows = 1024;
 constexpr int kBins = 2048;
 
 // What has been seen of one activation, whose last axis has `lows.size()` channels.
 struct Observed {
   std::vector<float> lows, highs, samples;
+  int64_t rows = 0;
 };
 
 // With its channels last. Where it has no one axis of them, it is as the first product reads it.
@@ -37,15 +40,17 @@ Value channels_last(Builder& builder, const Layer& layer) {
   return permute(site, order);
 }
 
-// The least and the greatest of each channel, for each sample apart, which keeps a GPU busy; then some whole rows.
+// The least and the greatest of each channel, for each sample apart, which keeps a GPU busy; how many rows there are;
+// and some of them whole.
 void add_observers(Builder& builder, const Layer& layer, int64_t sampled_values, std::vector<NodeId>& probes) {
   const Value x = channels_last(builder, layer);
   const Shape shape = x.shape();
   std::vector<int> axes(std::max(x.rank() - 2, 0));
   std::iota(axes.begin(), axes.end(), 1);
   for (const Op op : {Op::Min, Op::Max}) probes.push_back(cast(reduce(op, x, axes), DType::F32).id);
-  if (sampled_values == 0) return;
   const auto leading = std::span(shape).first(shape.size() - 1);
+  probes.push_back(builder.index({}, element_count(leading)).id);
+  if (sampled_values == 0) return;
   const Expr rows = element_count(leading), count = min(rows, divide_up(sampled_values, shape.back().constant()));
   IndexMap index = unflatten(mod(Expr::axis(0, count) * kRowStep, rows), leading);
   index.push_back(Expr::axis(1, shape.back()));
@@ -66,8 +71,9 @@ void observe(Observed& seen, std::span<const Tensor> probes, const Layer& layer)
     seen.lows[i % channels] = std::min(seen.lows[i % channels], lows[i]);
     seen.highs[i % channels] = std::max(seen.highs[i % channels], highs[i]);
   }
-  if (probes.size() < 3) return;
-  const std::vector<float> samples = as_floats(probes[2]);
+  seen.rows += as_int(probes[2].at(0));
+  if (probes.size() < 4) return;
+  const std::vector<float> samples = as_floats(probes[3]);
   seen.samples.insert(seen.samples.end(), samples.begin(), samples.end());
 }
 
@@ -76,10 +82,11 @@ std::vector<float> balancing_factors(const Observed& seen) {
   std::vector<float> factors(seen.lows.size());
   for (size_t i = 0; i < factors.size(); ++i) factors[i] = std::max(-seen.lows[i], seen.highs[i]);
   const float largest = std::ranges::max(factors);
-  if (largest == 0) return {};
+  const float most = kLargestFactor * std::sqrt(std::min(static_cast<float>(seen.rows) / kTrustedRows, 1.0F));
+  if (largest == 0 || most <= 1) return {};
   for (float& factor : factors) {
     // Every float type holds eight bits, so the graph's factor is the one that the range was found for.
-    const float wanted = std::sqrt(largest / std::max(factor, largest / (kLargestFactor * kLargestFactor)));
+    const float wanted = std::sqrt(largest / std::max(factor, largest / (most * most)));
     factor = static_cast<float>(as_double(round_to(DType::BF16, double{wanted})));
   }
   return factors;

@@ -123,12 +123,18 @@ def test_each_algorithm_finds_its_own_range(tmp_path):
 
 
 def test_one_large_channel_does_not_drown_the_others():
-    model, data = nn.Sequential(nn.Linear(32, 32, bias=False)).eval(), torch.randn(256, 32)
+    model, data = nn.Sequential(nn.Linear(32, 32, bias=False)).eval(), torch.randn(1024, 32)
     data[:, 5] *= 100
     model[0].weight.data[:, 5] /= 100
     fast = cupola.compile(model, inputs=[data], **INT8, calibrator=[data])
     assert report(fast)["narrow"] == ["0"]
     assert relative_error(fast(data), model(data)) < 0.08  # with one scale for all it is 0.6
+
+
+def test_a_channel_that_few_samples_left_unused_keeps_its_range():
+    model, data, x = nn.Sequential(nn.Linear(32, 32)).eval(), torch.rand(4, 32), torch.rand(4, 32)
+    data[:, :8] = 0
+    assert relative_error(cupola.compile(model, inputs=[x], **INT8, calibrator=[data])(x), model(x)) < 0.02
 
 
 class Offset(nn.Module):
