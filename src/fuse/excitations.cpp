@@ -67,7 +67,9 @@ bool is_a_chain(std::span<const Draft> steps) {
     const Draft& step = steps[stage];
     if (step.pinned || step.loop != steps[0].loop || step.phase != steps[0].phase) return false;
     const std::vector<int> written = buffers_written(step);
-    if (stage + 1 < kStages && written.size() != 1) return false;
+    // The runtime and the tuner look for checks only in a group's own program.
+    const bool checks = std::ranges::count(step.program.code, Code::Check, &Instruction::code) > 0;
+    if (stage + 1 < kStages && (written.size() != 1 || checks)) return false;
     for (size_t later = stage + 1; later < kStages; ++later) {
       if (std::ranges::count(buffers_read(steps[later]), written[0]) != (later == stage + 1 ? 1 : 0)) return false;
     }
@@ -75,12 +77,25 @@ bool is_a_chain(std::span<const Draft> steps) {
   return true;
 }
 
-std::optional<Draft> join(std::span<const Draft> steps, const std::vector<Buffer>& buffers, Sizes hints) {
+// Whether anything but the next stage wants what one of the first three writes.
+bool has_side_results(std::span<const Draft> steps, const std::vector<Buffer>& buffers,
+                      const std::vector<int>& readers) {
+  return std::ranges::any_of(steps.first(kStages - 1), [&](const Draft& step) {
+    const int result = buffers_written(step)[0];
+    return buffers[result].kind != Buffer::Kind::Temporary || readers[result] > 1;
+  });
+}
+
+std::optional<Draft> join(std::span<const Draft> steps, const std::vector<Buffer>& buffers,
+                          const std::vector<int>& readers, Sizes hints) {
   const Operand *means = dense_rows(steps[1], buffers), *hidden = dense_rows(steps[2], buffers);
   if (means == nullptr || hidden == nullptr || steps[0].has_core() || steps[3].has_core() || !is_a_chain(steps))
     return std::nullopt;
   const Expr &images = means->shape[1], &channels = means->shape[2];
   const Expr pixels = element_count(std::span(steps[0].program.loops).subspan(steps[0].program.outer));
+  if (images * pixels * channels == 0) return std::nullopt;
+  // With no pixels the whole step is skipped, but a sum of nothing is still a result.
+  if (!provably_less_equal(1, pixels) && has_side_results(steps, buffers, readers)) return std::nullopt;
   const Shape &first = steps[1].program.loops, &second = steps[2].program.loops;
   const int gates = buffers_written(steps[2])[0];
   if (evaluate(pixels * channels, hints) > kMostElementsInImage || second != Shape{images, channels} ||
@@ -120,10 +135,14 @@ std::vector<Group> stages_of(const Group& group) {
 }
 
 void join_excitations(Drafts& drafts, Sizes hints) {
+  std::vector<int> readers(drafts.buffers.size());
+  for (const Draft& step : drafts.steps) {
+    for (const int buffer : buffers_read(step)) ++readers[buffer];
+  }
   std::vector<Draft> steps;
   for (std::span rest(drafts.steps); !rest.empty();) {
     std::optional<Draft> joined =
-        rest.size() >= kStages ? join(rest.first(kStages), drafts.buffers, hints) : std::nullopt;
+        rest.size() >= kStages ? join(rest.first(kStages), drafts.buffers, readers, hints) : std::nullopt;
     const size_t taken = joined ? kStages : 1;
     steps.push_back(std::move(joined ? *joined : rest[0]));
     rest = rest.subspan(taken);

@@ -127,6 +127,13 @@ void hold_between_phases(Schedule& schedule, int next_index) {
   }
 }
 
+// Gives the groups before this one their slots, so that whatever takes a group can take them.
+void complete_stages(Group& group) {
+  if (group.before.empty()) return;
+  group.before = stages_of(group);
+  group.before.pop_back();
+}
+
 }  // namespace
 
 Expr slice_stride(DType dtype, const Expr& count) {
@@ -186,6 +193,7 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
   for (Draft& draft : drafts.steps) steps.push_back(to_step(std::move(draft), drafts.buffers));
   Schedule schedule{std::move(drafts.buffers), std::move(steps), std::move(drafts.trips), std::move(drafts.counts)};
   hold_between_phases(schedule, static_cast<int>(graph.outputs.size()));
+  for (Step& step : schedule.steps) complete_stages(step.group);
   return schedule;
 }
 

@@ -95,6 +95,7 @@ Tensor read_sample(Backend& backend, std::span<const std::byte> memory, DType dt
 double tolerance_of(const Group& group) {
   // TF32 has the mantissa of F16.
   double tolerance = may_use_tf32(group.core) ? tolerance_of(DType::F16) : 0;
+  for (const Group& earlier : group.before) tolerance = std::max(tolerance, tolerance_of(earlier));
   for (const Slot& slot : group.slots) tolerance = std::max(tolerance, tolerance_of(slot.dtype));
   for (const Instruction& instruction : group.program.code) {
     const bool casts = instruction.code == Instruction::Code::Cast;

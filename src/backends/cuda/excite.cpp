@@ -69,7 +69,10 @@ void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   if (problem.group.before.empty() || problem.gpu.arch < 90) return;
   const auto excitation = std::make_shared<const Excitation>(problem.group);
   const int64_t channels = excitation->channels, hidden = excitation->hidden;
-  if (channels == 0 || hidden == 0 || channels % kVector != 0) return;
+  // One vector of channels would make one block, which is not launched as a cluster.
+  if (channels <= kVector || hidden == 0 || channels % kVector != 0) return;
+  // The gates reach the last program as floats.
+  if (compute_type(problem.group.slots[result_of(excitation->stages[2])].dtype) != DType::F32) return;
   const DType dtype = problem.group.slots[excitation->first.slot].dtype;
 
   const int64_t slice = round_up(divide_up(channels, kMostBlocks), kVector), blocks = divide_up(channels, slice);

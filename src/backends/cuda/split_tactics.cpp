@@ -74,6 +74,10 @@ void add_around_product(const Problem& problem, std::vector<Group> given, fmt::s
   }
 }
 
+KernelPtr build_reference(const Problem& problem) {
+  return std::static_pointer_cast<const CudaKernel>(all_tactics(problem).front().build());
+}
+
 KernelPtr build_likeliest(const Problem& problem) {
   std::vector<Tactic> tactics = all_tactics(problem);
   std::ranges::stable_sort(
@@ -87,15 +91,17 @@ KernelPtr build_likeliest(const Problem& problem) {
 
 void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   const Group& group = problem.group;
-  const auto is_not_ours = [](const Tactic& tactic) { return !tactic.name.starts_with("hopper"); };
+  const auto is_not_our_gemm = [](const Tactic& tactic) {
+    return !tactic.name.starts_with("hopper") || tactic.name.starts_with("hopper-image");
+  };
   if (const auto* norm = std::get_if<NormMatMulCore>(&group.core)) {
     auto [first, second] = split_norm(group);
     // With statistics our own product does the norm's part for next to nothing, so it is not timed without them.
-    const auto is_wanted = [&](const Tactic& tactic) { return !norm->statistics || is_not_ours(tactic); };
+    const auto is_wanted = [&](const Tactic& tactic) { return !norm->statistics || is_not_our_gemm(tactic); };
     add_around_product(problem, {std::move(first), std::move(second)}, "norm+{}", is_wanted, tactics);
   } else if (group.statistics) {
     auto [first, second] = split_statistics(group);
-    add_around_product(problem, {std::move(first), std::move(second)}, "{}+statistics", is_not_ours, tactics);
+    add_around_product(problem, {std::move(first), std::move(second)}, "{}+statistics", is_not_our_gemm, tactics);
   } else if (is_narrow(group) && !group.program.code.empty()) {
     const auto is_library = [](const Tactic& tactic) { return tactic.prepares_each_size; };
     add_around_product(problem, split_widening(group), "widen+{}", is_library, tactics);
@@ -104,16 +110,20 @@ void add_split_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
 
 void add_stage_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   if (problem.group.before.empty()) return;
-  const auto build = [gpu = problem.gpu, &group = problem.group,
-                      hints = std::vector(problem.hints.begin(), problem.hints.end())] {
-    std::vector<KernelPtr> kernels;
-    for (Group& stage : stages_of(group)) {
-      if (!has_core(stage)) normalise_loops(stage.program);
-      kernels.push_back(build_likeliest({gpu, stage, hints}));
-    }
-    return std::make_shared<InTurn>(std::move(kernels), std::span<const Slot>());
+  const auto in_turn = [&](KernelPtr (*build)(const Problem&)) {
+    return [build, gpu = problem.gpu, &group = problem.group,
+            hints = std::vector(problem.hints.begin(), problem.hints.end())] {
+      std::vector<KernelPtr> kernels;
+      for (Group& stage : stages_of(group)) {
+        if (!has_core(stage)) normalise_loops(stage.program);
+        kernels.push_back(build({gpu, stage, hints}));
+      }
+      return std::make_shared<InTurn>(std::move(kernels), std::span<const Slot>());
+    };
   };
-  tactics.push_back({"stages", build});
+  // The likeliest kernels may need a library that is missing, or too much workspace, and must be checked as others are.
+  tactics.push_back({.name = "stages-as-loops", .build = in_turn(build_reference), .reference_only = true});
+  tactics.push_back({"stages", in_turn(build_likeliest)});
 }
 
 }  // namespace cupola::cuda

@@ -61,6 +61,10 @@ void add_fused_cases(Cases& cases) {
     m.output(excited(m, m.input(t, {1, 7, 7, 1152}), 48));
   });
   cases.add("excite_3x19x33x72", [](Model& m) { m.output(excited(m, m.input(BF16, {3, 19, 33, 72}), 10)); });
+  cases.add("excite_in_tf32", [](Model& m) {
+    m.options.tf32_matmul = true;
+    m.output(excited(m, m.input(F32, {16, 3, 3, 64}), 16));
+  });
   cases.add("excite_with_a_shortcut", [](Model& m) {
     const Shape shape = {m.size({12, 1}), 9, 5, 200};
     m.output(excited(m, m.input(F16, shape), 75) + m.input(F16, shape));

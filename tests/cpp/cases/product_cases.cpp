@@ -185,6 +185,11 @@ void add_conv_cases(Cases& cases) {
     const Value planes = m.input(t, {m.size({6, 1}), 3, m.size({130, 5}), m.size({75, 40})});
     m.output(with_ending(m, convolve(m, permute(planes, {0, 2, 3, 1}), {40, 7, 2}), kBias));
   });
+  cases.add("conv_on_an_image_before_a_norm", [](Model& m) {
+    const Value patches = with_ending(m, convolve(m, m.input(F16, {1, 40, 48, 3}), {64, 7, 4}), kBias);
+    const std::vector operands = {reshape(patches, {1, 120, 64}), m.weight(F16, {1, 72, 64})};
+    m.output(m.builder.add(Prim::NormMatMul, F16, {1, 120, 72}, operands, NormAttr{1e-5, true}));
+  });
   add("conv_4x4_on_one_channel", {F16}, {2, 90, 101, 1}, {16, 4, 3}, kPlain);
   add("conv_grouped", {F16}, {3, 14, 14, 96}, {48, 3, 1, 1, 3}, kBias);
   add("conv_in_groups_of_8", {F16}, {2, 29, 28, 40}, {40, 3, 2, 1, 5}, kResidualRelu);

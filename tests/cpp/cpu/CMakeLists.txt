@@ -1,1 +1,1 @@
-cupola_test(cpu cupola_cpu cupola_test_cases)
+cupola_test(cpu cupola_cpu cupola_passes cupola_test_cases)

@@ -15,6 +15,7 @@
 #include "cpu/random_graphs.hpp"
 #include "cpu/reference.hpp"
 #include "ir/error.hpp"
+#include "passes/optimise.hpp"
 #include "plan/evaluate.hpp"
 #include "plan/samples.hpp"
 #include "platform/parallel.hpp"
@@ -24,6 +25,8 @@ namespace cupola::testing {
 void PrintTo(const Case& test_case, std::ostream* out) { *out << test_case.name; }
 
 namespace {
+
+constexpr FuseOptions kWholeSteps{.pairs = true, .excitations = true, .waves = true};
 
 void for_each_instruction_set(const std::function<void()>& check) {
   std::set<std::string> seen;
@@ -39,9 +42,20 @@ void for_each_instruction_set(const std::function<void()>& check) {
   hwy::GetChosenTarget().Update(hwy::SupportedTargets());
 }
 
+// The steps of a wave may run in any order, and this is the one that shows a dependence among them.
+std::vector<Step> with_waves_reversed(std::vector<Step> steps) {
+  for (auto first = steps.begin(); first != steps.end();) {
+    const auto end = std::find_if(first + 1, steps.end(),
+                                  [&](const Step& step) { return step.wave < 0 || step.wave != first->wave; });
+    std::reverse(first, end);
+    first = end;
+  }
+  return steps;
+}
+
 // Runs each step apart, on poisoned memory and with guard bytes after every slot.
 std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes) {
-  const Schedule schedule = fuse(graph, {.pairs = true, .excitations = true, .waves = true});
+  const Schedule schedule = fuse(graph, kWholeSteps);
   std::vector<Tensor> buffers, outputs(graph.outputs.size());
   for (const Buffer& buffer : schedule.buffers) {
     Tensor& tensor = buffers.emplace_back(Tensor::allocate(buffer.dtype, {evaluate(buffer.count, sizes)}));
@@ -51,7 +65,8 @@ std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& i
   const auto backend = cpu::make_backend();
   const auto queue = backend->make_queue();
   std::vector<Step> steps;
-  for (const Step& whole : schedule.steps) {
+  for (const Step& whole : with_waves_reversed(schedule.steps)) {
+    if (is_empty(whole.group, sizes)) continue;
     for (Group& part : without_pairs_or_stages(whole.group)) steps.push_back({std::move(part), whole.buffers});
   }
   for (const Step& step : steps) {
@@ -86,16 +101,18 @@ double tolerance_for(const Graph& graph) {
   return has(DType::BF16) ? 1.6e-2 : has(DType::F16) ? 2e-3 : has(DType::F32) ? 2e-6 : 1e-13;
 }
 
+void compare(const std::vector<Tensor>& expected, const std::vector<Tensor>& actual, const std::vector<int64_t>& sizes,
+             double tolerance) {
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const auto fault = difference(expected[i], actual[i], tolerance);
+    ASSERT_FALSE(fault) << "output " << i << " at " << ::testing::PrintToString(sizes) << ": " << *fault;
+  }
+}
+
 void check(const Model& model, double tolerance) {
   for (const std::vector<int64_t>& sizes : model.runs) {
     const std::vector<Tensor> inputs = inputs_of(model, sizes), expected = evaluate_plainly(model.graph, inputs, sizes);
-    for_each_instruction_set([&] {
-      const std::vector<Tensor> actual = run_guarded(model.graph, inputs, sizes);
-      for (size_t i = 0; i < expected.size(); ++i) {
-        const auto fault = difference(expected[i], actual[i], tolerance);
-        ASSERT_FALSE(fault) << "output " << i << " at " << ::testing::PrintToString(sizes) << ": " << *fault;
-      }
-    });
+    for_each_instruction_set([&] { compare(expected, run_guarded(model.graph, inputs, sizes), sizes, tolerance); });
   }
 }
 
@@ -119,6 +136,43 @@ TEST(Cpu, RandomGraphsAreExact) {
     SCOPED_TRACE(fmt::format("graph {}:\n{}", seed, to_string(model.graph)));
     check(model, 0);
   }
+}
+
+TEST(Cpu, RandomLayersAreExact) {
+  constexpr uint32_t kGraphs = 150;
+  int pairs = 0, excitations = 0, waves = 0;
+  for (uint32_t i = 0; i < kGraphs && !HasFailure(); ++i) {
+    Model model;
+    const uint32_t seed = GTEST_FLAG_GET(random_seed) * kGraphs + i;
+    define_random_layers(model, seed);
+    SCOPED_TRACE(fmt::format("graph {}:\n{}", seed, to_string(model.graph)));
+    const auto fold = [](const Graph& constants) { return run_graph(constants, *cpu::make_backend(), {}); };
+    const Graph graph = i % 2 == 0 ? model.graph : optimise(model.graph, {.pairs_columns = true}, fold);
+    for (const Step& step : fuse(graph, kWholeSteps).steps) {
+      pairs += pair_distance(step.group.core) > 0 ? 1 : 0;
+      excitations += step.group.before.empty() ? 0 : 1;
+      waves += step.wave >= 0 ? 1 : 0;
+      // The runtime looks for checks in a step's own program.
+      for (const Group& stage : step.group.before)
+        EXPECT_EQ(std::ranges::count(stage.program.code, Instruction::Code::Check, &Instruction::code), 0);
+    }
+    for (const std::vector<int64_t>& sizes : model.runs) {
+      const std::vector<Tensor> inputs = inputs_of(model, sizes);
+      compare(evaluate_plainly(model.graph, inputs, sizes), run_guarded(graph, inputs, sizes), sizes, 0);
+    }
+  }
+  EXPECT_GT(std::min({pairs, excitations, waves}), 10) << pairs << " " << excitations << " " << waves;
+}
+
+TEST(Cpu, AnExcitationOfNoPixelsStillGivesItsSums) {
+  Model model;
+  const Value x = model.input(DType::F32, {2, model.size({3, 0}), 5, 8});
+  const Value sums = reshape(reduce(Op::Add, x, {1, 2}), {1, 2, 8});
+  const Value gates = matmul(matmul(sums, model.weight(DType::F32, {1, 4, 8})), model.weight(DType::F32, {1, 8, 4}));
+  const Value rows = reshape(x * reshape(gates, {2, 1, 1, 8}), {1, x.size(1) * 10, 8});
+  model.output(matmul(rows, model.weight(DType::F32, {1, 3, 8})));
+  model.output(matmul(sums, model.weight(DType::F32, {1, 3, 8})));
+  check(model, 2e-6);
 }
 
 TEST(Cpu, ResultsDoNotDependOnTheThreads) {

@@ -4,6 +4,8 @@
 
 #include "cases/cases.hpp"
 #include "plan/plan.hpp"
+#include "plan/roofline.hpp"
+#include "plan/samples.hpp"
 
 namespace cupola::testing {
 namespace {
@@ -30,6 +32,16 @@ TEST(WholeSteps, EachFusedCaseIsOneStepBesideItsAttention) {
       EXPECT_THAT(steps, ElementsAre(HasSubstr(test_case.name.starts_with("pairs") ? "in pairs" : "excite")));
     }
   }
+}
+
+TEST(WholeSteps, AnExcitationHasTheWorkAndTheToleranceOfItsProducts) {
+  Model m;
+  m.output(excited(m, m.input(DType::F32, {16, 3, 3, 32}), 8));
+  const Schedule schedule = fuse(m.graph, {.tf32_matmul = true, .excitations = true});
+  ASSERT_EQ(schedule.steps.size(), 1);
+  const Group& group = schedule.steps[0].group;
+  EXPECT_EQ(work_of(group, {}).flops, 2 * 2 * 16 * 32 * 8);
+  EXPECT_GT(tolerance_of(group), 1e-3);
 }
 
 Value linear(Model& m, Value x) { return matmul(x, m.weight(DType::F16, {1, 64, x.size(2).constant()})); }
