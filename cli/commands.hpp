@@ -22,6 +22,8 @@ struct Arguments {
   std::string method;  // whose support is to be checked
   std::optional<double> atol, rtol;
   std::vector<std::string> torch_libraries;
+  std::vector<std::string> input_names, output_names;
+  bool external_data = false;
   int iterations = 200, warmup = 10;
 };
 
@@ -34,8 +36,10 @@ void run(Arguments& arguments);
 void bench(Arguments& arguments);
 void profile(Arguments& arguments);
 void inspect(Arguments& arguments);
+void export_onnx(Arguments& arguments);
 void doctor(Arguments& arguments);
 
+void require_different(const std::string& input, const std::string& output);
 // Writes a report to a file in one of cupola_render's formats, unless that file is the one that it describes.
 void write_rendered(const std::string& report, const char* format, const std::string& path, const Arguments& arguments);
 

@@ -61,6 +61,15 @@ class CommandLine {
     add_partition_flags(inspecting);
     add_torch_libraries(inspecting);
 
+    CLI::App& exporting = add_command("export-onnx", "Write the optimised graph as ONNX, for TensorRT", export_onnx);
+    exporting.add_option("file", arguments_.file, "A .pt2 file or an engine")->required();
+    exporting.add_option("onnx", arguments_.output, "The .onnx file to write")->required();
+    exporting.add_option("--input-name", arguments_.input_names, "The next input's name")->allow_extra_args(false);
+    exporting.add_option("--output-name", arguments_.output_names, "The next output's name")->allow_extra_args(false);
+    exporting.add_flag("--external-data", arguments_.external_data, "Put the weights in a second file, at any size");
+    accept_specs(exporting);
+    add_compile_flags(exporting);
+
     add_command("doctor", "List the devices and libraries that were found", doctor);
   }
 
@@ -92,8 +101,8 @@ class CommandLine {
     CLI::App& command = *app_.add_subcommand(name, help);
     commands_[&command] = body;
     command.add_flag("--json", arguments_.json, "Report as JSON");
-    add_setting(command, "--backend", "backend", "auto, cuda or cpu");
-    command.add_option("-d,--device,--device-type", device_, "cpu, gpu or cuda:<number>");
+    add_setting(command, "--backend", "backend", "auto, cuda, cpu or tensorrt");
+    command.add_option("-d,--device,--device-type", device_, "cpu, gpu, cuda:<number> or dla");
     command.add_option("--gpu-id", gpu_, "The GPU's number")->check(CLI::NonNegativeNumber);
     add_repeated(command, "--set", "Any setting, as name=value", [this](const std::string& pair) {
       const size_t equals = pair.find('=');
@@ -121,7 +130,8 @@ class CommandLine {
     add_switch(command, "--disable-tf32", "disable_tf32", "Never use TF32 for float32 work");
     add_switch(command, "--require-full-compilation", "require_full_compilation", "Refuse unsupported operators");
     add_partition_flags(command);
-    command.add_flag("--save-engine", arguments_.save_engine, "Write an engine whatever the output's name");
+    command.add_flag("--save-engine", arguments_.save_engine,
+                     "Write an engine whatever the output's name; for TensorRT, its own plan");
     add_repeated(command, "-p,--enable-precision", "A type that the model may be lowered to",
                  [this](const std::string& name) { append("enabled_precisions", cupola_dtype_name(dtype(name))); });
     add_setting(command, "--calibration-cache-file", "calibration_cache_file",
@@ -132,13 +142,13 @@ class CommandLine {
     add_setting(command, "--weight-precision", "weight_precision", "int8 or int4, for the weights alone");
     // These steer TensorRT. The settings table says what each does here.
     const char* unused = "Accepted, with no effect";
-    add_switch(command, "--sparse-weights", "sparse_weights", unused);
+    add_switch(command, "--sparse-weights", "sparse_weights", "For TensorRT: use 2:4 sparsity");
     add_switch(command, "--truncate,--truncate-long-double,--truncate-64bit", "truncate_long_and_double", unused);
     add_switch(command, "--allow-shape-tensors", "allow_shape_tensors", unused);
     add_setting(command, "--engine-capability", "engine_capability", "Only standard is accepted");
-    add_setting(command, "--dla-sram-size", "dla_sram_size", unused);
-    add_setting(command, "--dla-local-dram-size", "dla_local_dram_size", unused);
-    add_setting(command, "--dla-global-dram-size", "dla_global_dram_size", unused);
+    add_setting(command, "--dla-sram-size", "dla_sram_size", "Bytes of a DLA's own memory");
+    add_setting(command, "--dla-local-dram-size", "dla_local_dram_size", "Bytes for a DLA's activations");
+    add_setting(command, "--dla-global-dram-size", "dla_global_dram_size", "Bytes for a DLA's weights");
   }
 
   void add_torchscript_flags(CLI::App& command) {
@@ -155,13 +165,8 @@ class CommandLine {
     command.add_flag_callback(
         "--no-threshold-check", [this] { arguments_.settings.set("check", "false"); },
         "Do not compare with TorchScript's result");
-    const auto only_for_dla = [](const char* flag) {
-      cupola_log(CUPOLA_LOG_WARNING, fmt::format("{} has no effect. It applies only to a DLA.", flag).c_str());
-    };
-    command.add_option_function<unsigned>(
-        "--dla-core", [=](unsigned /*core*/) { only_for_dla("--dla-core"); }, "Accepted, with no effect");
-    command.add_flag_callback(
-        "--allow-gpu-fallback", [=] { only_for_dla("--allow-gpu-fallback"); }, "Accepted, with no effect");
+    command.add_option("--dla-core", dla_core_, "The DLA's number")->check(CLI::NonNegativeNumber);
+    command.add_flag("--allow-gpu-fallback", allow_gpu_fallback_, "Run on the GPU what a DLA lacks");
   }
 
   void add_torch_libraries(CLI::App& command) {
@@ -210,6 +215,12 @@ class CommandLine {
 
   void apply_device() {
     if (!device_.empty()) arguments_.settings.set("device", device_);
+    const auto for_dla = [&](const char* flag, const char* name, const std::string& value) {
+      if (arguments_.settings.get("dla_core") != "null") return static_cast<void>(arguments_.settings.set(name, value));
+      cupola_log(CUPOLA_LOG_WARNING, fmt::format("{} has no effect. It applies only to a DLA.", flag).c_str());
+    };
+    if (dla_core_ >= 0) for_dla("--dla-core", "dla_core", std::to_string(dla_core_));
+    if (allow_gpu_fallback_) for_dla("--allow-gpu-fallback", "allow_gpu_fallback", "true");
     if (gpu_ < 0) return;
     const std::string numbered = fmt::format("\"cuda:{}\"", gpu_), named = arguments_.settings.get("device");
     const bool unnumbered = device_.find(':') == std::string::npos && named != "\"cpu\"";
@@ -222,7 +233,8 @@ class CommandLine {
   Arguments arguments_;
   std::map<std::string, std::string> lists_;  // for each setting, its entries so far
   std::string device_;
-  int gpu_ = -1;
+  int gpu_ = -1, dla_core_ = -1;
+  bool allow_gpu_fallback_ = false;
 };
 
 }  // namespace

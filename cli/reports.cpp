@@ -2,6 +2,7 @@
 #include <cupola/partition.h>
 
 #include <chrono>
+#include <cupola/onnx.hpp>
 #include <cupola/report.hpp>
 #include <nlohmann/json.hpp>
 #include <ostream>
@@ -84,13 +85,6 @@ void print_engine(const Json& report) {
                            {"each concurrent call", bytes_text(memory.at("arena_bytes"))}});
 }
 
-void require_different(const std::string& input, const std::string& output) {
-  std::error_code ignored;
-  if (std::filesystem::equivalent(path_from_utf8(input), path_from_utf8(output), ignored)) {
-    fail("'{}' is both the input and the output", output);
-  }
-}
-
 void draw(const std::string& text, const Arguments& arguments) {
   const std::filesystem::path name = path_from_utf8(arguments.file).filename();
   const std::string page = arguments.page->empty() ? to_utf8(name.stem()) + ".html" : *arguments.page;
@@ -114,6 +108,13 @@ void check_output_path(const Arguments& arguments) {
 }
 
 }  // namespace
+
+void require_different(const std::string& input, const std::string& output) {
+  std::error_code ignored;
+  if (std::filesystem::equivalent(path_from_utf8(input), path_from_utf8(output), ignored)) {
+    fail("'{}' is both the input and the output", output);
+  }
+}
 
 void write_rendered(const std::string& report, const char* format, const std::string& path,
                     const Arguments& arguments) {
@@ -144,7 +145,11 @@ void compile(Arguments& arguments) {
     write_atomically(path_from_utf8(arguments.output), [&](std::ostream& out) { out << bytes; });
   } else {
     const Engine engine = compile_program(arguments);
-    engine.save(arguments.output);
+    if (arguments.save_engine && engine.backend() == "tensorrt") {
+      write_atomically(path_from_utf8(arguments.output), [&](std::ostream& out) { out << serialize_native(engine); });
+    } else {
+      engine.save(arguments.output);
+    }
     report = Json::parse(engine.inspect());
   }
   report["path"] = arguments.output;

@@ -6,6 +6,7 @@
 #include <torch/csrc/jit/passes/freeze_module.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
+#include <cupola/onnx.hpp>
 #include <numeric>
 #include <ranges>
 
@@ -189,7 +190,7 @@ std::string convert_method(const jit::Module& module, const std::string& method,
   };
   const jit::Module compiled = compile_method(module, method, whole);
   for (const c10::IValue& attribute : compiled._ivalue()->slots() | std::views::reverse) {
-    if (attribute.isCustomClass()) return attribute.toCustomClass<ScriptEngine>()->engine().serialize();
+    if (attribute.isCustomClass()) return serialize_native(attribute.toCustomClass<ScriptEngine>()->engine());
   }
   throw Error(CUPOLA_INTERNAL_ERROR, "the compiled method has no engine");
 }
@@ -237,8 +238,11 @@ std::string convert_method_to_trt_engine(const torch::jit::Module& module, const
 torch::jit::Module embed_engine_in_new_module(const std::string& engine, Device device,
                                               const std::vector<std::string>& input_names,
                                               const std::vector<std::string>& output_names) {
-  return bridge::module_of(Engine::deserialize(engine, bridge::settings_on(bridge::choose_device(device))), input_names,
-                           output_names);
+  Settings settings = bridge::settings_on(bridge::choose_device(device));
+  if (device.device_type == Device::DeviceType::kDLA) {
+    settings.set("backend", "tensorrt").set("dla_core", std::to_string(device.dla_core));
+  }
+  return bridge::module_of(Engine::deserialize(engine, settings), input_names, output_names);
 }
 
 }  // namespace torchscript

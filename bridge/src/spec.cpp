@@ -131,7 +131,9 @@ void check_input(const Input& input) {
 
 c10::Device choose_device(const Device& asked, std::optional<c10::Device> weights) {
   using Type = Device::DeviceType;
-  if (asked.device_type == Type::kDLA) throw Error(CUPOLA_UNSUPPORTED, "Cupola cannot run on a DLA; ask for kGPU");
+  if (asked.device_type == Type::kDLA && !has_gpu()) {
+    throw Error(CUPOLA_UNSUPPORTED, "a DLA takes its tensors from a GPU, and there is none");
+  }
   if (asked.device_type == Type::kAuto && asked.gpu_id == 0) {
     return weights ? *weights : has_gpu() ? c10::impl::VirtualGuardImpl(at::kCUDA).getDevice() : at::kCPU;
   }
@@ -175,6 +177,14 @@ Settings settings_of(const ts::CompileSpec& spec, c10::Device device) {
   const auto set_if_changed = [&]<class T>(const char* name, T ts::CompileSpec::*field) {
     if (spec.*field != ts::CompileSpec().*field) set(name, spec.*field);
   };
+  // The backend decides which of the others have an effect.
+  for (const auto& [name, value] : spec.settings) {
+    if (name == "backend") settings.set(name, value);
+  }
+  if (spec.device.device_type == Device::DeviceType::kDLA) {
+    set("dla_core", spec.device.dla_core);
+    set("allow_gpu_fallback", spec.device.allow_gpu_fallback);
+  }
   std::vector<std::string> precisions, operators;
   for (const DataType type : spec.enabled_precisions)
     precisions.emplace_back(cupola_dtype_name(to_cupola(type.scalar_type())));

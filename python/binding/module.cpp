@@ -10,6 +10,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cupola/onnx.hpp>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -35,6 +36,7 @@ class Settings {
 };
 
 using Shape = std::vector<int64_t>;
+using Names = std::vector<std::string>;
 // The smallest, optimal and largest shapes, and whether calls will pass it channels-last.
 using InputSpec = std::tuple<Shape, Shape, Shape, bool>;
 
@@ -145,6 +147,12 @@ class Program {
         [&](auto write, void* user) { return cupola_program_inspect(program_.get(), &options, write, user); });
   }
 
+  void export_onnx(const char* path, Names inputs, Names outputs, bool external_data) const {
+    const cupola_compile_options options = this->options();
+    const auto call = [&](auto* onnx) { return cupola_program_export_onnx(program_.get(), &options, path, onnx); };
+    check_unlocked([&] { return detail::with_raw({std::move(inputs), std::move(outputs), external_data}, call); });
+  }
+
   size_t compile_cuda_kernels(const char* architecture) const {
     const cupola_compile_options options = this->options();
     size_t count = 0;
@@ -217,6 +225,19 @@ void bind_engine(nb::module_& module) {
            })
       .def("save", [](const Engine& self,
                       const char* path) { check_unlocked([&] { return cupola_engine_save(self.handle(), path); }); })
+      .def("export_onnx",
+           [](const Engine& self, const char* path, Names inputs, Names outputs, bool external_data) {
+             const auto call = [&](auto* onnx) { return cupola_engine_export_onnx(self.handle(), path, onnx); };
+             check_unlocked([&] {
+               return detail::with_raw({std::move(inputs), std::move(outputs), external_data}, call);
+             });
+           })
+      .def("serialize_native",
+           [](const Engine& self) {
+             const std::string bytes = collect(
+                 [&](auto write, void* user) { return cupola_engine_serialize_native(self.handle(), write, user); });
+             return nb::bytes(bytes.data(), bytes.size());
+           })
       .def("serialize", [](const Engine& self) {
         const std::string bytes =
             collect([&](auto write, void* user) { return cupola_engine_serialize(self.handle(), write, user); });
@@ -252,6 +273,7 @@ void bind(nb::module_& module) {
       .def("find_gap", &Program::find_gap)
       .def("add_export", &Program::add_export)
       .def("partition", &Program::partition)
+      .def("export_onnx", &Program::export_onnx)
       .def("inspect", &Program::inspect)
       .def("compile_cuda_kernels", &Program::compile_cuda_kernels);
 

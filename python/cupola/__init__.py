@@ -29,6 +29,7 @@ from cupola._files import (
 from cupola._methods import compile_methods
 from cupola._module import CompiledModule
 from cupola._mutable import MutableTorchTensorRTModule
+from cupola._onnx import export_onnx
 from cupola._reports import Profile
 from cupola._specs import Device, Input, dtype, memory_format
 
@@ -56,6 +57,7 @@ __all__ = [
     "cross_compile_for_windows",
     "dtype",
     "dynamo",
+    "export_onnx",
     "generation",
     "load",
     "load_cross_compiled_exported_program",

@@ -262,7 +262,7 @@ def convert_method_to_trt_engine(
     ir: str = "default",
     **settings: Any,
 ) -> bytes:
-    """Gives the bytes of an engine file for one method, which must compile whole."""
+    """Gives the bytes of an engine file for one method, which must compile whole; or with TensorRT, of its plan."""
     if _compile.is_for_torchscript(module, ir):
         assert isinstance(module, torch.nn.Module)
         return ts.convert_method_to_trt_engine(
@@ -276,7 +276,7 @@ def convert_method_to_trt_engine(
     compiled = _compile.compile(
         module, "dynamo" if ir == "torch_compile" else ir, inputs, arg_inputs, kwarg_inputs, **whole
     )
-    return compiled._engine.serialize() if isinstance(compiled, CompiledModule) else b""
+    return compiled._engine.serialize_native() if isinstance(compiled, CompiledModule) else b""
 
 
 def cross_compile_for_windows(

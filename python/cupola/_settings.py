@@ -32,7 +32,10 @@ def _plain(value: Any) -> Any:
 
 def make(values: Mapping[str, Any]) -> _native.Settings:
     settings = _native.Settings()
-    for name, value in values.items():
+    if getattr(values.get("device"), "allow_gpu_fallback", False):
+        values = {"allow_gpu_fallback": True} | dict(values)
+    # The backend decides which of the others have an effect.
+    for name, value in sorted(values.items(), key=lambda item: item[0] != "backend"):
         plain = str(Device(value)) if name == "device" and value is not None else value
         try:
             text = json.dumps(plain, default=_plain, allow_nan=False)
@@ -56,6 +59,6 @@ def for_compile(values: Mapping[str, Any], home: torch.device) -> _native.Settin
     """Adds what PyTorch decides: the device, which is `home` unless the user says otherwise, and the use of TF32."""
     tf32 = _eager.tf32_flags()
     decided: dict[str, Any] = {"allow_tf32_matmul": tf32["matmul"], "allow_tf32_conv": tf32["conv"]}
-    if values.get("backend") in (None, "auto", home.type):
+    if values.get("backend") in (None, "auto", home.type, "tensorrt" if home.type == "cuda" else None):
         decided["device"] = home
     return make(decided | {name: value for name, value in values.items() if value is not None or name not in decided})

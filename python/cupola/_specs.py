@@ -37,15 +37,30 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Device:
-    """Where an engine runs: `Device("cuda:0")`, `Device("cpu")` or `Device(gpu_id=0)`."""
+    """Where an engine runs: `Device("cuda:0")`, `Device("cpu")`, `Device(gpu_id=0)` or `Device("dla:0")`."""
 
-    def __init__(self, name: "str | torch.device | Device | None" = None, *, gpu_id: int | None = None) -> None:
+    def __init__(
+        self,
+        name: "str | torch.device | Device | None" = None,
+        *,
+        gpu_id: int | None = None,
+        dla_core: int | None = None,
+        allow_gpu_fallback: bool = False,
+    ) -> None:
+        if name is None and dla_core is not None and not gpu_id:
+            name, gpu_id = f"dla:{dla_core}", None
+        elif dla_core is not None:
+            raise InvalidArgumentError("a DLA belongs to GPU 0: give Device either dla_core, or a name such as 'dla:0'")
         if (name is None) == (gpu_id is None):
             raise InvalidArgumentError("Device takes either a name, such as 'cuda:0', or gpu_id")
         text = f"cuda:{gpu_id}" if name is None else str(name).lower().replace("gpu", "cuda")
         kind, _, index = text.partition(":")
-        if kind not in ("cpu", "cuda") or not (index or "0").isdigit():
-            raise InvalidArgumentError(f"Cupola runs on 'cpu' or 'cuda:N', not on '{text}'")
+        if kind not in ("cpu", "cuda", "dla") or not (index or "0").isdigit():
+            raise InvalidArgumentError(f"Cupola runs on 'cpu' or 'cuda:N', or with TensorRT 'dla:N', not on '{text}'")
+        self.allow_gpu_fallback = allow_gpu_fallback
+        self.dla_core = int(index or 0) if kind == "dla" else -1
+        if kind == "dla":
+            index = "0"  # its tensors are those of the GPU beside it
         if kind == "cuda" and not index:
             index = str(torch.cuda.current_device() if torch.cuda.is_available() else 0)
         self.torch_device = torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index))
@@ -55,7 +70,7 @@ class Device:
         return self.torch_device.index if self.torch_device.type == "cuda" else -1
 
     def __str__(self) -> str:
-        return str(self.torch_device)
+        return f"dla:{self.dla_core}" if self.dla_core >= 0 else str(self.torch_device)
 
     def __repr__(self) -> str:
         return f"Device('{self}')"

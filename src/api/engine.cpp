@@ -1,6 +1,7 @@
 // The C interface to engines.
 #include "api/reports.hpp"
 #include "api/support.hpp"
+#include "runtime/tensorrt_engine.hpp"
 
 using namespace cupola;       // NOLINT(google-build-using-namespace)
 using namespace cupola::api;  // NOLINT(google-build-using-namespace)
@@ -44,7 +45,7 @@ cupola_engine::cupola_engine(std::shared_ptr<Model> its_model, size_t its_method
     : model(std::move(its_model)),
       method(its_method),
       state(its_state ? std::move(its_state) : model->make_state()),
-      backend_name(model->backend().name()) {
+      backend_name(backend_name_of(*engine())) {
   for (const auto ports : {signature().inputs(), signature().outputs()}) {
     for (const Port& port : ports) {
       std::vector<const char*>& sizes = symbolic.emplace_back();
@@ -71,7 +72,8 @@ cupola_status cupola_engine_load(const char* path, const cupola_settings* settin
   return guarded([&] {
     *required(engine, "engine") = nullptr;
     const MappedFile file = map_file(path_from_utf8(required(path, "path")));
-    *engine = new cupola_engine(read_engine_file(file, fmt::format("'{}'", path)), settings_or_defaults(settings), {});
+    const Settings& given = settings_or_defaults(settings);
+    *engine = new cupola_engine(read_engine_or_plan(file, fmt::format("'{}'", path), given), given, {});
   });
 }
 
@@ -81,7 +83,8 @@ cupola_status cupola_engine_deserialize(const void* bytes, size_t size, const cu
     *required(engine, "engine") = nullptr;
     const MappedFile copy{Tensor::allocate(DType::U8, {static_cast<int64_t>(size)}).data, size};
     std::ranges::copy(required(static_cast<const std::byte*>(bytes), size, "bytes"), copy.data.get());
-    *engine = new cupola_engine(read_engine_file(copy, "the serialised engine"), settings_or_defaults(settings), {});
+    const Settings& given = settings_or_defaults(settings);
+    *engine = new cupola_engine(read_engine_or_plan(copy, "the serialised engine", given), given, {});
   });
 }
 

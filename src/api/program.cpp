@@ -3,6 +3,7 @@
 #include <deque>
 #include <numeric>
 
+#include "api/blueprint.hpp"
 #include "api/extension_call.hpp"
 #include "api/reports.hpp"
 #include "api/support.hpp"
@@ -15,6 +16,7 @@
 #include "lower/table.hpp"
 #include "platform/log.hpp"
 #include "precision/precision.hpp"
+#include "runtime/tensorrt_engine.hpp"
 
 struct cupola_partition {
   cupola::Partition partition;
@@ -111,23 +113,27 @@ class Request {
   }
 
   PartitionOptions partition_options() const {
-    return {settings().count("min_block_size"), settings().list("torch_executed_ops"),
-            settings().list("torch_executed_modules"), settings().flag("require_full_compilation")};
+    return {settings().count("min_block_size"),
+            settings().list("torch_executed_ops"),
+            settings().list("torch_executed_modules"),
+            settings().flag("require_full_compilation"),
+            false,
+            settings().text("backend") == kTensorRt ? tensorrt_obstacle : nullptr};
   }
 
-  Blueprint blueprint() const {
+  Blueprint blueprint(bool for_onnx = false) const {
     refuse_torch_executed(program_, partition_options());
-    return blueprint(settings());
+    return blueprint(settings(), for_onnx);
   }
 
-  Blueprint blueprint(const Settings& settings) const {
+  Blueprint blueprint(const Settings& settings, bool for_onnx = false) const {
     for (const aten::Weight& weight : program_.weights) require_unchanged(weight.tensor.data);
     const auto metadata = required(options_.metadata, options_.metadata_size, "metadata");
     Graph graph = lower(precision::mark_exclusions(program_, settings));
     auto weights = find_weights(graph, tensors_of(program_));
     Blueprint blueprint = make_blueprint(std::move(graph), settings, {metadata.begin(), metadata.end()});
     blueprint.weights = std::move(weights);
-    precision::lower_precision(blueprint, settings, progress());
+    precision::lower_precision(blueprint, settings, progress(), for_onnx || settings.text("backend") == kTensorRt);
     note_consumed_weights(blueprint);
     return blueprint;
   }
@@ -150,6 +156,11 @@ int parse_architecture(std::string_view name) {
 }
 
 }  // namespace
+
+Blueprint blueprint_of(const cupola_program* program, const cupola_compile_options* options) {
+  return Request(program, options).blueprint(/*for_onnx=*/true);
+}
+
 }  // namespace cupola::api
 
 using namespace cupola;       // NOLINT(google-build-using-namespace)

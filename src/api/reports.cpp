@@ -5,6 +5,7 @@
 #include <set>
 
 #include "api/buffer_report.hpp"
+#include "backends/tensorrt/library.hpp"
 #include "ir/error.hpp"
 #include "lower/lower.hpp"
 #include "plan/sized_kernel.hpp"
@@ -12,6 +13,7 @@
 #include "platform/parallel.hpp"
 #include "platform/shared_library.hpp"
 #include "report/render.hpp"
+#include "runtime/tensorrt_engine.hpp"
 
 namespace cupola::api {
 namespace {
@@ -110,7 +112,7 @@ std::string engine_report(const Engine& engine) {
   const Blueprint& blueprint = engine.blueprint();
   const Plan& plan = engine.plan();
   Json report = {{"kind", "engine"},
-                 {"backend", engine.backend().name()},
+                 {"backend", backend_name_of(engine)},
                  {"device", device_name(engine.device())},
                  {"fingerprint", engine.backend().fingerprint()},
                  {"tf32_conv", blueprint.precision.tf32_conv},
@@ -185,7 +187,14 @@ std::string doctor_report() {
                  {"cache", {{"directory", to_utf8(cache_directory())}, {"limit_bytes", cache_limit()}}},
                  {"findings", Json::array()}};
   for (const BackendEntry& entry : backend_table()) report["backends"].push_back(backend_json(entry));
-  for (const cuda::Finding& finding : cuda::diagnose()) {
+  std::vector<cuda::Finding> findings = cuda::diagnose();
+  const cuda::Finding& found = findings.emplace_back(tensorrt::diagnose());
+  Json on_gpu = backend_json(backend_entry({CUPOLA_DEVICE_CUDA, 0}));
+  on_gpu["name"] = kTensorRt;
+  if (!found.usable) on_gpu.update({{"usable", false}, {"problem", found.problem}});
+  on_gpu["fingerprint"] = on_gpu["usable"] == true ? "TensorRT " + found.version : "";
+  report["backends"].push_back(std::move(on_gpu));
+  for (const cuda::Finding& finding : findings) {
     report["findings"].push_back({{"name", finding.name},
                                   {"usable", finding.usable},
                                   {"required", finding.required},

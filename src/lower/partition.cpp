@@ -325,10 +325,10 @@ class Cutter {
   Partition partition_;
 };
 
-bool lowers_whole(const aten::Program& program) {
+bool lowers_whole(const aten::Program& program, const PartitionOptions& options) {
   try {
-    lower(program);
-    return true;
+    const Graph graph = lower(program);
+    return options.obstacle == nullptr || options.require_full_compilation || options.obstacle(graph, 0).empty();
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Unsupported) throw;
     return false;
@@ -361,10 +361,10 @@ Partition partition(const aten::Program& program, const PartitionOptions& option
   lowering::Requests requests(options);
   const bool is_requested = !requests.nodes_of(program).empty();
   Partition result;
-  if (options.is_fragment || is_requested || !lowering::lowers_whole(program)) {
+  if (options.is_fragment || is_requested || !lowering::lowers_whole(program, options)) {
     const auto requested = [&](const aten::Node& node, bool works) { return requests.reason_for(node, works); };
     const int64_t least = options.require_full_compilation ? 1 : options.min_block_size;
-    result = lowering::Cutter(program, lowering::survey(program, requested), least).run();
+    result = lowering::Cutter(program, lowering::survey(program, requested, options.obstacle), least).run();
   }
   if (!options.is_fragment && lowering::trains(result.left)) lower(program);
   result.unmatched = requests.unmatched();

@@ -18,6 +18,8 @@ struct PartitionOptions {
   bool require_full_compilation = false;
   // The model goes on in PyTorch, which may depend on the layout and the aliasing of the results.
   bool is_fragment = false;
+  // For a backend that lacks some primitives: why it cannot run the nodes from `first` on, or nothing.
+  std::string (*obstacle)(const Graph& graph, NodeId first) = nullptr;
 };
 
 struct PartitionStep {

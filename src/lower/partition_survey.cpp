@@ -80,8 +80,13 @@ class Families {
 
 class Surveyor {
  public:
-  Surveyor(const aten::Program& program, const std::function<std::string(const aten::Node&, bool)>& requested)
-      : program_(program), requested_(requested), builder_(graph_), scope_{program.body} {
+  Surveyor(const aten::Program& program, const std::function<std::string(const aten::Node&, bool)>& requested,
+           std::string (*backend_obstacle)(const Graph&, NodeId))
+      : program_(program),
+        requested_(requested),
+        backend_obstacle_(backend_obstacle),
+        builder_(graph_),
+        scope_{program.body} {
     graph_.symbols = program.symbols;
     survey_.guards = program.guards;
     const auto use = [this](const std::string& value) { used_.insert(value); };
@@ -227,6 +232,7 @@ class Surveyor {
     }
 
     const size_t symbols = graph_.symbols.size();
+    const NodeId first = graph_.size();
     Interpreter interpreter(builder_, program_.device);
     interpreter.run(scope);
     const std::vector<Guard> guards = std::exchange(graph_.guards, {});
@@ -251,6 +257,7 @@ class Surveyor {
     if (!interpreter.assertions().empty()) facts.reason = "it holds an assertion on the contents of a tensor";
     // Engines that each began their own sequence would draw the same numbers.
     if (interpreter.random_state()) facts.reason = "it draws random numbers, which the steps must share a source of";
+    if (facts.reason.empty() && backend_obstacle_ != nullptr) facts.reason = backend_obstacle_(graph_, first);
     note_known(node, facts, scope, operands);
   }
 
@@ -376,6 +383,7 @@ class Surveyor {
 
   const aten::Program& program_;
   const std::function<std::string(const aten::Node&, bool)>& requested_;
+  std::string (*backend_obstacle_)(const Graph&, NodeId);
   Graph graph_;
   Builder builder_;
   Scope scope_;
@@ -393,8 +401,9 @@ const std::string& Survey::resolve(const std::string& value) const {
   return found != aliases.end() ? found->second : value;
 }
 
-Survey survey(const aten::Program& program, const std::function<std::string(const aten::Node&, bool)>& requested) {
-  return Surveyor(program, requested).run();
+Survey survey(const aten::Program& program, const std::function<std::string(const aten::Node&, bool)>& requested,
+              std::string (*obstacle)(const Graph&, NodeId)) {
+  return Surveyor(program, requested, obstacle).run();
 }
 
 bool uses_later_symbol(const Expr& size, size_t count) {

@@ -51,7 +51,9 @@ struct Survey {
 };
 
 // `requested` gives the user's reason to run a node in PyTorch, or nothing. It is told whether the node does work.
-Survey survey(const aten::Program& program, const std::function<std::string(const aten::Node&, bool)>& requested);
+// `obstacle` is as in PartitionOptions.
+Survey survey(const aten::Program& program, const std::function<std::string(const aten::Node&, bool)>& requested,
+              std::string (*obstacle)(const Graph&, NodeId) = nullptr);
 
 // Whether `size` depends on a symbol after the first `count`.
 bool uses_later_symbol(const Expr& size, size_t count);

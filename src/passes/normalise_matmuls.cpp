@@ -1,4 +1,5 @@
 #include "passes/linear.hpp"
+#include "passes/order_matmul_rows.hpp"
 #include "passes/passes.hpp"
 #include "passes/rewriter.hpp"
 
@@ -34,15 +35,21 @@ Value read_rows_in_order(Value x) {
 // A depth of one leaves nothing to add up, as in a table of positions times frequencies.
 Value outer_product(Value x) { return operand(x, 0) * permute(operand(x, 1), {0, 2, 1}); }
 
+Value normalised(Value x) {
+  if (operand(x, 0).size(2) == 1) return outer_product(x);
+  const Value joined = join_batches(x);
+  return joined ? joined : read_rows_in_order(x);
+}
+
 }  // namespace
 
+Graph order_matmul_rows(const Graph& graph) {
+  return Rewriter::run_on_copies(graph, [](Value x) { return NodeRef(x).is(Prim::MatMul) ? normalised(x) : Value{}; });
+}
+
 Graph normalise_matmuls(const Graph& graph, const Target& target) {
-  return Rewriter::run_on_copies(graph, [&](Value x) {
-    if (x.node().prim != Prim::MatMul) return conv_as_matmul(x, target);
-    if (operand(x, 0).size(2) == 1) return outer_product(x);
-    const Value joined = join_batches(x);
-    return joined ? joined : read_rows_in_order(x);
-  });
+  return Rewriter::run_on_copies(
+      graph, [&](Value x) { return NodeRef(x).is(Prim::MatMul) ? normalised(x) : conv_as_matmul(x, target); });
 }
 
 }  // namespace cupola

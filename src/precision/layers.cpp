@@ -48,10 +48,11 @@ QuantiseAttr rounding_of(const Layer& layer, const Marking& marking, size_t numb
     attr.scale = largest / 224;
     return attr;
   }
-  attr.values = low == 0 && !layer.follows_attention ? DType::U8 : DType::I8;
+  const bool is_symmetric = marking.symmetric || layer.follows_attention;
+  attr.values = low == 0 && !is_symmetric ? DType::U8 : DType::I8;
   attr.scale = largest / (attr.values == DType::U8 ? 255 : 127);
   // A zero point costs a matmul nothing, but a convolution would have to pad with it.
-  if (low < 0 && std::min(-low, high) < largest / 2 && !layer.convolves && !layer.follows_attention) {
+  if (low < 0 && std::min(-low, high) < largest / 2 && !layer.convolves && !is_symmetric) {
     attr.scale = (std::min(-low, high) + largest) / 255;
     attr.zero_point = std::clamp(static_cast<int>(std::lround(-low / attr.scale)), 0, 255) - 128;
   }

@@ -33,6 +33,7 @@ struct Scales {
 struct Marking {
   WeightFormat format;
   std::vector<Scales> scales;  // for each layer; none where only the weights are narrow
+  bool symmetric = false;      // int8 about zero only, as TensorRT needs
 };
 
 // Marks the layers for which `narrow` is set.

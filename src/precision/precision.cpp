@@ -218,7 +218,7 @@ class Lowering {
     }
     for (const Layer& layer : layers) recipe_.modules.push_back(layer.modules);
     recipe_.scales = scales_for(layers);
-    const Marking marking{report_.goal.format, recipe_.scales};
+    const Marking marking{report_.goal.format, recipe_.scales, bench_.for_onnx};
     recipe_.is_measured = true;
     if (cached_ && calibration_.empty()) {
       if (cached_->outcome.error > report_.budget) {
@@ -251,10 +251,10 @@ class Lowering {
 
 }  // namespace
 
-void lower_precision(Blueprint& blueprint, const Settings& settings, const Progress& progress) {
+void lower_precision(Blueprint& blueprint, const Settings& settings, const Progress& progress, bool for_onnx) {
   const Goal goal = goal_of(blueprint.graph, settings);
   if (goal.autocast || goal.format != WeightFormat::Float) {
-    const Bench bench{settings, progress, choose_device(settings.text("backend"), settings.text("device"))};
+    const Bench bench{settings, progress, choose_device(settings.text("backend"), settings.text("device")), for_onnx};
     require_support(goal, bench.device);
     const Graph original = blueprint.graph;
     Lowering(original, goal, bench).run(blueprint);

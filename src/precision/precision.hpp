@@ -10,6 +10,7 @@ namespace cupola::precision {
 aten::Program mark_exclusions(aten::Program program, const Settings& settings);
 
 // Rewrites the graph, whose weights stay as they are, and adds the report. It runs the model on the settings' device.
-void lower_precision(Blueprint& blueprint, const Settings& settings, const Progress& progress);
+// A graph that is `for_onnx` gets only the ranges that TensorRT has.
+void lower_precision(Blueprint& blueprint, const Settings& settings, const Progress& progress, bool for_onnx = false);
 
 }  // namespace cupola::precision

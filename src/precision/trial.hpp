@@ -17,6 +17,7 @@ struct Bench {
   const Settings& settings;
   const Progress& progress;
   Device device;
+  bool for_onnx = false;
   // Is shown each trial that only adds probes to a graph, so that it can borrow the results without building another.
   std::function<void(const Trial&)> witness = [](const Trial& /*trial*/) {};
 

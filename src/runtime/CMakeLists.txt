@@ -1,1 +1,1 @@
-cupola_component(runtime cupola_headers cupola_cpu cupola_cuda cupola_passes cupola_plan nlohmann_json::nlohmann_json)
+cupola_component(runtime cupola_headers cupola_cpu cupola_cuda cupola_tensorrt cupola_passes cupola_plan nlohmann_json::nlohmann_json)

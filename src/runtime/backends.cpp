@@ -5,6 +5,7 @@
 #include <charconv>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "backends/cpu/backend.hpp"
 #include "ir/error.hpp"
@@ -21,7 +22,6 @@ constexpr std::array<BackendEntry, 2> kBackends = {{
 
 Device parse_device(std::string_view text) {
   if (text == "cpu" || text == "cpu:0") return kHost;
-  if (text.starts_with("dla")) fail(ErrorKind::Unsupported, "device '{}': Cupola has no DLA backend", text);
   Device device = {CUPOLA_DEVICE_CUDA, 0};
   if (text == "cuda" || text == "gpu") return device;
   const std::string_view number =
@@ -45,15 +45,16 @@ const BackendEntry& backend_entry(Device device) {
 }
 
 Device choose_device(std::string_view backend, std::string_view device) {
-  if (backend == "tensorrt") fail(ErrorKind::Unsupported, "the tensorrt backend is not available yet; use cuda or cpu");
   const bool automatic = backend == "auto";
+  // TensorRT's plan runs as a part of an engine of the CUDA backend.
+  const std::string_view asked = std::exchange(backend, backend == "tensorrt" ? "cuda" : backend);
   if (!automatic && std::ranges::count(kBackends, backend, &BackendEntry::name) == 0) {
-    fail(ErrorKind::InvalidArgument, "unknown backend '{}': expected auto, cuda or cpu", backend);
+    fail(ErrorKind::InvalidArgument, "unknown backend '{}': expected auto, cuda, cpu or tensorrt", backend);
   }
   if (!device.empty()) {
     const Device named = parse_device(device);
     if (automatic || backend_entry(named).name == backend) return named;
-    fail(ErrorKind::InvalidArgument, "the {} backend cannot run on device {}", backend, device_name(named));
+    fail(ErrorKind::InvalidArgument, "the {} backend cannot run on device {}", asked, device_name(named));
   }
   const auto chosen = std::ranges::find_if(
       kBackends, [&](const BackendEntry& entry) { return automatic ? entry.is_usable(0) : entry.name == backend; });

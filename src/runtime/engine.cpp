@@ -9,6 +9,7 @@
 #include "plan/sized_kernel.hpp"
 #include "platform/cache.hpp"
 #include "platform/log.hpp"
+#include "runtime/tensorrt_engine.hpp"
 
 namespace cupola {
 namespace {
@@ -20,6 +21,11 @@ Tuning tuning_at(int64_t optimization_level) {
 
 void log_graph(std::string_view title, const Graph& graph) {
   if (logs(LogLevel::Graph)) log(LogLevel::Graph, fmt::format("{}\n{}", title, to_string(graph)));
+}
+
+Device device_for(const Settings& settings) {
+  check_tensorrt_settings(settings);
+  return choose_device(settings.text("backend"), settings.text("device"));
 }
 
 std::string key_of(const Step& step) { return hash_text(to_string(step.group)); }
@@ -59,8 +65,7 @@ Schedule make_schedule(const Blueprint& blueprint, const Target& target, const P
 }
 
 Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared)
-    : Engine(std::move(blueprint), settings, progress, shared,
-             choose_device(settings.text("backend"), settings.text("device"))) {}
+    : Engine(std::move(blueprint), settings, progress, shared, device_for(settings)) {}
 
 Engine::Engine(Blueprint blueprint, const Settings& settings, const Progress& progress, ConstantStore* shared,
                Device device)
@@ -96,6 +101,9 @@ Plan Engine::make_plan(const Settings& settings, const Progress& progress, Const
     if (const auto preload = backend_entry(device_).preload_binaries) preload(tuned->second.binaries);
   } else if (!blueprint_.plans.empty()) {
     log(LogLevel::Info, fmt::format("the engine has no plan for {}, so one is being built", fingerprint_));
+  }
+  if (const std::optional<Graph> around = tensorrt_graph(blueprint_, settings, device_, progress)) {
+    return {fuse(*around), backend_, around->size_hints(), options};
   }
   const auto plan_for = [&](const Graph& graph) {
     options.symbols = graph.symbols;

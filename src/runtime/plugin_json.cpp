@@ -7,6 +7,7 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
+#include "backends/tensorrt/graphs.hpp"
 #include "ir/plugin.hpp"
 #include "platform/formats.hpp"
 
@@ -66,6 +67,7 @@ std::vector<PluginArgument> read_arguments(const Json& list, const ReadSize& rea
 
 std::shared_ptr<const Plugin> find_plugin(const Json& json) {
   const auto name = json.at("name").get<std::string>();
+  if (name == tensorrt::kPluginName) return tensorrt::empty_plugin();
   auto plugin = std::dynamic_pointer_cast<const Plugin>(find_extension(name));
   if (!plugin) {
     fail(ErrorKind::Unavailable,

@@ -28,9 +28,10 @@ enum class Effect : uint8_t {
   Core,      // the compiler acts on it
   FrontEnd,  // the Python package acts on it
   None,      // it steers TensorRT, or asks for what is always so
+  TensorRt,  // only that backend acts on it
   Missing,   // anything but its default asks for a feature that does not exist yet
 };
-constexpr std::array<std::string_view, 4> kEffectNames = {"core", "front_end", "none", "not_available"};
+constexpr std::array<std::string_view, 5> kEffectNames = {"core", "front_end", "none", "tensorrt", "not_available"};
 
 struct Definition {
   std::string_view name;
@@ -45,7 +46,10 @@ void check_backend(Json& value) {
   if (value != "auto") choose_device(value.get<std::string>(), "");
 }
 
-void check_device(Json& value) { value = device_name(choose_device("auto", lower_case(value.get<std::string>()))); }
+void check_device(Json& value) {
+  const std::string name = lower_case(value.get<std::string>());
+  value = name == "dla" || name.starts_with("dla:") ? name : device_name(choose_device("auto", name));
+}
 
 void check_level(Json& value) {
   if (value > 5) fail(ErrorKind::InvalidArgument, "optimization_level is from 0 to 5, got {}", value.dump());
@@ -101,7 +105,10 @@ void check_capability(Json& value) {
   const std::string name = lower_case(value.get<std::string>());
   value = "standard";
   if (name.ends_with("standard") || name.ends_with("default")) return;
-  fail(ErrorKind::Unsupported, "engine_capability '{}': Cupola builds only standard engines", name);
+  fail(ErrorKind::Unsupported,
+       "engine_capability '{}': Cupola builds only standard engines. For others, give an "
+       "ONNX export to TensorRT's trtexec",
+       name);
 }
 
 constexpr std::string_view kNeverNarrowed = "64-bit types run as they are.";
@@ -111,9 +118,9 @@ using enum Type;
 
 constexpr Definition kDefinitions[] = {
     // NOLINT(modernize-avoid-c-arrays): its length is that of the list
-    {"backend", Core, Text, R"("auto")", "auto, cuda or cpu. auto follows the device, or takes a GPU if there is one.",
-     check_backend},
-    {"device", Core, Text, "null", "cpu, cuda or cuda:<number>.", check_device},
+    {"backend", Core, Text, R"("auto")",
+     "auto, cuda, cpu or tensorrt. auto follows the device, or takes a GPU if there is one.", check_backend},
+    {"device", Core, Text, "null", "cpu, cuda, cuda:<number>, or for TensorRT dla:<number>.", check_device},
     {"enabled_precisions", Core, List, R"(["float32"])",
      "Types that the model may be lowered to: float16, bfloat16, int8 or float8_e4m3fn.", check_precisions},
     {"disable_tf32", Core, Flag, "false", "Never use TF32 for float32 work."},
@@ -161,6 +168,15 @@ constexpr Definition kDefinitions[] = {
     {"strip_engine_weights", Missing, Flag, "false", "An engine file always holds its weights."},
     {"enable_weight_streaming", Missing, Flag, "false", "All weights stay on the device."},
 
+    {"dla_core", TensorRt, Count, "null", "The DLA core to run on, in place of the GPU."},
+    {"allow_gpu_fallback", TensorRt, Flag, "false", "Layers that a DLA lacks run on the GPU."},
+    {"dla_sram_size", TensorRt, Count, "null", "Bytes of a DLA's own memory; a power of two."},
+    {"dla_local_dram_size", TensorRt, Count, "null", "Bytes for a DLA's activations; a power of two."},
+    {"dla_global_dram_size", TensorRt, Count, "null", "Bytes for a DLA's weights; a power of two."},
+    {"sparse_weights", TensorRt, Flag, "false", "Use sparse kernels for weights that have 2:4 sparsity."},
+    {"hardware_compatible", TensorRt, Flag, "false", "Build a plan for every GPU from Ampere on."},
+    {"max_aux_streams", TensorRt, Count, "null", "The most streams to use beside the caller's."},
+
     {"use_fp32_acc", None, Flag, "false", "Sums always accumulate in float32."},
     {"truncate_double", None, Flag, "false", kNeverNarrowed},
     {"truncate_long_and_double", None, Flag, "false", kNeverNarrowed},
@@ -172,21 +188,15 @@ constexpr Definition kDefinitions[] = {
     {"cpu_memory_budget", None},
     {"decompose_attention", None},
     {"disabled_constant_fold_exclusions", None},
-    {"dla_global_dram_size", None},
-    {"dla_local_dram_size", None},
-    {"dla_sram_size", None},
     {"dynamically_allocate_resources", None},
     {"enable_experimental_decompositions", None},
     {"enable_resource_partitioning", None},
     {"fallback_data_dependent_ops", None},
-    {"hardware_compatible", None},
     {"l2_limit_for_tiling", None},
     {"lazy_engine_init", None},
-    {"max_aux_streams", None},
     {"offload_module_to_cpu", None},
     {"pass_through_build_failures", None},
     {"refit_identical_engine_weights", None},
-    {"sparse_weights", None},
     {"tiling_optimization_level", None},
     {"use_complex_decomposition", None},
     {"use_distributed_mode_trace", None},
@@ -242,8 +252,9 @@ Json parse_value(const Definition& definition, std::string_view text) {
 void mention_once(const Definition& definition) {
   static std::array<std::atomic_flag, std::size(kDefinitions)> mentioned;
   if (!logs(LogLevel::Warning) || mentioned.at(&definition - kDefinitions).test_and_set()) return;
-  log(LogLevel::Warning, fmt::format("setting '{}' has no effect. {}", definition.name,
-                                     definition.help.empty() ? "It steers only TensorRT." : definition.help));
+  std::string_view why = definition.help.empty() ? "It steers only Torch-TensorRT." : definition.help;
+  if (definition.effect == TensorRt) why = "It steers only the backend tensorrt.";
+  log(LogLevel::Warning, fmt::format("setting '{}' has no effect. {}", definition.name, why));
 }
 
 }  // namespace
@@ -256,7 +267,14 @@ void Settings::set(std::string_view name, std::string_view value) {
   if (definition.effect == Missing && parsed != fallback) {
     fail(ErrorKind::Unsupported, "setting '{}' is not available yet. {}", name, definition.help);
   }
-  if (definition.effect == None && parsed != fallback) mention_once(definition);
+  // A DLA is never passed over: without TensorRT it is an error, when the engine is built.
+  const bool is_idle = definition.effect == TensorRt && name != "dla_core" && text("backend") != "tensorrt";
+  if ((definition.effect == None || is_idle) && parsed != fallback) mention_once(definition);
+  if (name == "device" && parsed.is_string() && parsed.get<std::string>().starts_with("dla")) {
+    const std::string core = parsed.get<std::string>().substr(3);
+    if (!core.empty() || json("dla_core") == "null") set("dla_core", core.empty() ? "0" : core.substr(1));
+    parsed = "cuda:0";
+  }
   values_[std::string(name)] = parsed.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 

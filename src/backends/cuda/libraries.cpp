@@ -75,7 +75,7 @@ void add_library_folders(const fs::path& root, Folders& folders) {
     add_matches(root, pattern, sites);
   }
   for (const fs::path& site : sites) {
-    for (const char* pattern : {"nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64", "torch/lib"}) {
+    for (const char* pattern : {"nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64", "torch/lib", "tensorrt_libs"}) {
       add_matches(site, pattern, folders);
     }
   }
@@ -184,8 +184,9 @@ Folders library_folders(const fs::path& root) {
 
 Folders system_folders(const fs::path& top) {
   Folders roots, folders;
-  for (const char* pattern : {"NVIDIA GPU Computing Toolkit/CUDA/v*", "NVIDIA/CUDNN/v*", "usr/local/cuda",
-                              "usr/local/cuda-*", "opt/cuda", "usr/local", "usr"}) {
+  for (const char* pattern :
+       {"NVIDIA GPU Computing Toolkit/CUDA/v*", "NVIDIA/CUDNN/v*", "usr/local/cuda", "usr/local/cuda-*", "opt/cuda",
+        "usr/local/TensorRT-*", "opt/TensorRT-*", "TensorRT-*", "usr/local", "usr"}) {
     add_matches(top, pattern, roots);
   }
   for (const fs::path& root : roots) add_library_folders(root, folders);
@@ -194,7 +195,7 @@ Folders system_folders(const fs::path& top) {
 
 Folders search_folders() {
   Folders folders;
-  add_roots_named_by({"CUDNN_ROOT", "CUDA_ROOT"}, folders);
+  add_roots_named_by({"TENSORRT_ROOT", "CUDNN_ROOT", "CUDA_ROOT"}, folders);
   // The CUDA runtime that PyTorch loaded shows where its other libraries are.
   if (const auto runtime = find_loaded(toolkit_spec("", "cudart", "", ""))) add_neighbours(runtime->path(), folders);
   add_neighbours(own_binary_path(), folders);

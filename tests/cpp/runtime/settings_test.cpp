@@ -44,7 +44,6 @@ TEST(Settings, WhatDoesNotExistIsAnErrorOnlyWhenSwitchedOn) {
   EXPECT_NO_THROW(setting("engine_capability", "EngineCapability.STANDARD")());
   EXPECT_THAT(setting("enable_weight_streaming", "true"), FailsWith(kMissing, "not available"));
   EXPECT_THAT(setting("engine_capability", "safety"), FailsWith(kMissing, "only standard"));
-  EXPECT_THAT(setting("device", "dla:0"), FailsWith(kMissing, "DLA"));
 }
 
 TEST(Settings, OneWithoutEffectIsLoggedOnce) {

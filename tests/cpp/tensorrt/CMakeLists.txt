@@ -1,0 +1,1 @@
+cupola_test(tensorrt cupola_runtime)
