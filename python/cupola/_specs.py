@@ -90,6 +90,10 @@ class Input:
     greatest, and is tuned at each one's `opt_shape`.
     """
 
+    min_shape: tuple[int, ...]
+    opt_shape: tuple[int, ...]
+    max_shape: tuple[int, ...]
+
     def __init__(
         self,
         shape: Sequence[int] | None = None,

@@ -15,6 +15,7 @@ import cupola
 from bench.weights import randomise
 from cupola.accuracy import assert_matches
 from model_families import DECODER, FAMILIES, hugging_face, tokens
+from small_models import module_of
 
 
 def chosen():
@@ -103,3 +104,14 @@ def test_a_mixture_of_experts_takes_any_number_of_tokens(device):
     fast = cupola.compile(model, inputs=[spec], require_full_compilation=True, check=False)
     for length in (2, 40):
         assert_matches(fast, model, tokens(2, length)(length).to(device))
+
+
+def test_experts_may_have_any_share_of_the_rows(device):
+    import transformers.integrations.moe  # noqa: F401 - defines the operator
+
+    model = module_of(lambda x, weights, ends: torch.ops.transformers.grouped_mm_fallback(x, weights, ends))
+    x, weights = torch.randn(11, 8, device=device), torch.randn(4, 8, 6, device=device)
+    shares = torch.tensor([[3, 6, 9, 11], [11] * 4, [0, 0, 0, 11], [1, 5, 6, 10], [0] * 4], device=device).int()
+    fast = cupola.compile(model, inputs=[x, weights, shares[0]], require_full_compilation=True)
+    for ends in shares:
+        assert_matches(fast, model, x, weights, ends)
