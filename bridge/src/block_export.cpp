@@ -1,6 +1,7 @@
 #include "block_export.hpp"
 
 #include <cupola/partition.h>
+#include <cupola/ranges.h>
 
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -160,10 +161,21 @@ class BlockExporter {
     }
     declare_outputs();
     result_.program = writer_.finish();
+    if (!block_->owningNode())
+      std::ranges::for_each(method_.profiles, [this](const auto& shapes) { add_profile(shapes); });
     return std::move(result_);
   }
 
  private:
+  void add_profile(const std::vector<std::vector<int64_t>>& shapes) const {
+    const auto specs = c10::fmap(shapes, [](const std::vector<int64_t>& shape) {
+      return cupola_input_spec{sizeof(cupola_input_spec), nullptr, static_cast<int32_t>(shape.size()), nullptr,
+                               shape.data()};
+    });
+    check(
+        cupola_program_add_profile(const_cast<cupola_program*>(result_.program.handle()), specs.data(), specs.size()));
+  }
+
   bool is_engine_tensor(const jit::Value* value) const {
     const TensorFacts* facts = method_.facts(value);
     return facts && exported_type(facts->dtype) != 0;

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/randint.h>
+#include <cupola/model.h>
 #include <torch/custom_class.h>
 #include <torch/library.h>
 
@@ -133,6 +135,10 @@ std::vector<at::Tensor> ScriptEngine::run(std::vector<at::Tensor> inputs) const 
     if (input.defined() && input.dim() == 0 && input.is_cpu()) input = input.to(device_);
     if (input.defined()) input = input.resolve_neg();
     views.push_back(view_of(input));
+  }
+  // Seeding waits for the stream, which a caller's CUDA graph forbids, so on a GPU an engine keeps its own count.
+  if (device_.is_cpu() && cupola_engine_is_random(engine_.handle()) != 0) {
+    check(cupola_engine_seed(engine_.handle(), at::randint(int64_t{1} << 62, {}, at::kLong).item<int64_t>(), nullptr));
   }
   struct Results {
     const ScriptEngine& self;

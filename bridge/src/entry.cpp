@@ -99,6 +99,7 @@ class EntryCall {
     const DataType type = entry.contains("dtype") ? DataType(to_torch(cupola::dtype(entry["dtype"]))) : DataType();
     Input made(shape("min"), shape("opt"), shape("max"), type, entry.value("domain", Input::Domain{0, 2}),
                entry.at("channels_last") ? TensorFormat::kChannelsLast : TensorFormat::kContiguous);
+    made.profiles = entry.value("profiles", made.profiles);
     made.name = entry.value("name", "");
     if (entry.contains("example")) made.example = given_.tensors.at(entry["example"]);
     return made;

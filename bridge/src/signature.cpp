@@ -17,6 +17,15 @@ c10::TypePtr without_optional(const c10::TypePtr& type) {
   throw Error(CUPOLA_INVALID_ARGUMENT, c10::str("argument '", name, "' is of type ", type->repr_str(), ", ", why));
 }
 
+// A dynamic size of 1 would be taken for one that broadcasts.
+std::vector<int64_t> example_shape(const Input& input) {
+  std::vector<int64_t> shape = input.opt_shape;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    shape[axis] = std::min(std::max<int64_t>(shape[axis], 2), input.max_shape[axis]);
+  }
+  return shape;
+}
+
 // Takes the arguments apart, and gives their tensors to the users of the graph's flat inputs, from `next` on.
 void unpack_argument(jit::Graph& graph, jit::Value* value, const Term& term, const std::string& name, size_t& next) {
   if (term.is_constant()) {
@@ -60,6 +69,22 @@ Signature::Signature(const c10::FunctionSchema& schema, const GraphInputs& given
     ++given_count_;
   }
   if (used() != count) refuse_count("many");
+  add_profiles();
+}
+
+void Signature::add_profiles() const {
+  size_t count = 0;
+  for (const Input& input : inputs_) count = std::max(count, input.profiles.size());
+  for (size_t i = 0; i < count; ++i) {
+    out_.profiles.push_back(c10::fmap(inputs_, [&](const Input& input) {
+      if (input.profiles.empty() || input.profiles.size() == count)
+        return input.profiles.empty() ? input.opt_shape : input.profiles[i];
+      throw Error(CUPOLA_INVALID_ARGUMENT, "the inputs that have profiles must have equally many");
+    }));
+  }
+  if (std::ranges::any_of(inputs_, [](const Input& input) { return example_shape(input) != input.opt_shape; })) {
+    out_.profiles.push_back(c10::fmap(inputs_, [](const Input& input) { return input.opt_shape; }));
+  }
 }
 
 TermRef Signature::from_flat(const c10::TypePtr& declared, const std::string& name, const std::vector<Input>& inputs) {
@@ -104,13 +129,10 @@ TermRef Signature::add_tensor(const c10::TypePtr& type, const std::string& name,
   check_input(input);
   inputs_.push_back(input);
   ++leaf_count_;
-  std::vector<int64_t> shape = input.opt_shape;
+  const std::vector<int64_t> shape = example_shape(input);
   std::vector<Varies> axes(shape.size(), Varies::Never);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (input.min_shape[axis] == input.max_shape[axis]) continue;
-    axes[axis] = Varies::WithSizes;
-    // A size of 1 would be taken for one that broadcasts.
-    shape[axis] = std::min(std::max<int64_t>(shape[axis], 2), input.max_shape[axis]);
+    if (input.min_shape[axis] != input.max_shape[axis]) axes[axis] = Varies::WithSizes;
   }
   const at::Tensor example = example_tensor(inputs_.size() - 1, shape, 0), entered = on_entry(example);
   TermRef term = out_.variable(out_.graph->addInput(input.name.empty() ? name : input.name), example, axes);

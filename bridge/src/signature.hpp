@@ -34,6 +34,7 @@ class Signature {
   TermRef from_nested(const c10::TypePtr& type, const std::string& name, const c10::IValue& given);
   TermRef add_tensor(const c10::TypePtr& type, const std::string& name, const Input& input);
   TermRef add_constant(const c10::TypePtr& declared, const std::string& name, const c10::IValue& given);
+  void add_profiles() const;
   at::Tensor example_tensor(size_t index, const std::vector<int64_t>& shape, int seed) const;
 
   c10::FunctionSchema schema_;

@@ -57,6 +57,7 @@ struct Specialised {
   std::shared_ptr<jit::Graph> graph = std::make_shared<jit::Graph>();
   std::unordered_map<size_t, TensorFacts> tensors;  // these two go by Value::unique
   std::unordered_set<size_t> shared;
+  std::vector<std::vector<std::vector<int64_t>>> profiles;  // shapes of the inputs to tune for, beside the examples'
 
   TermRef variable(jit::Value* value, std::optional<c10::IValue> example, Varies varies);
   TermRef variable(jit::Value* value, const at::Tensor& example, std::vector<Varies> axes);

@@ -111,9 +111,10 @@ struct CUPOLA_TORCH_API Input : torch::CustomClassHolder {
   std::vector<int64_t> min_shape, opt_shape, max_shape;
   DataType dtype;
   TensorFormat format;
-  Domain tensor_domain;  // [low, high) of the random example on which the compiler runs the model
-  at::Tensor example;    // if set, it serves instead wherever its shape does
-  std::string name;      // of the engine's input, where it is not to be the argument's
+  Domain tensor_domain;                        // [low, high) of the random example on which the compiler runs the model
+  at::Tensor example;                          // if set, it serves instead wherever its shape does
+  std::vector<std::vector<int64_t>> profiles;  // more shapes to tune for, beside opt_shape
+  std::string name;                            // of the engine's input, where it is not to be the argument's
 };
 
 CUPOLA_TORCH_API std::ostream& operator<<(std::ostream& out, const DataType& type);

@@ -26,7 +26,7 @@ enum { CUPOLA_TORCH_INACCURATE = 100 };
  *
  * A spec is a flat list of "inputs", or a "signature" with an entry for each argument, and optionally "atol" and
  * "rtol". An entry is {"items": [...]}, {"constant": value}, or an input: "min", "opt", "max", "channels_last", and
- * optionally "name", "dtype", "domain" and "example", which is the index of a tensor.
+ * optionally "name", "profiles", "dtype", "domain" and "example", which is the index of a tensor.
  *
  * With "files", the module is read from `bytes`, and one that is given is written. Otherwise this thread passes the
  * module and the example tensors before the call, and takes what is given after it, by the operator cupola::_exchange.
