@@ -6,6 +6,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "fused_attention.hpp"
+
 namespace cupola::bridge {
 namespace {
 
@@ -362,7 +364,7 @@ std::set<std::string> unknown_operators(jit::Block* block) {
   for (jit::Node* node : block->nodes()) {
     for (jit::Block* inner : node->blocks()) unknown.merge(unknown_operators(inner));
     const c10::FunctionSchema* schema = node->maybeSchema();
-    if (!schema || node->kind().is_prim() || !gives_tensors(node)) continue;
+    if (!schema || node->kind().is_prim() || !gives_tensors(node) || is_fused_attention(node)) continue;
     const auto is_generic = [](const c10::Argument& result) { return result.type()->hasFreeVariables(); };
     const char* name = node->kind().toQualString();
     if (std::ranges::none_of(schema->returns(), is_generic) && cupola_has_lowering(name) == 0) unknown.insert(name);

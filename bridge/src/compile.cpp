@@ -14,6 +14,7 @@
 #include "block_export.hpp"
 #include "check.hpp"
 #include "evaluator.hpp"
+#include "fused_attention.hpp"
 #include "signature.hpp"
 
 namespace cupola {
@@ -62,8 +63,11 @@ void find_main_weight(jit::Block* block, at::Tensor& largest) {
   }
 }
 
-at::TensorOptions usual_options(jit::Graph& graph, const Device& asked) {
+at::TensorOptions usual_options(const jit::Module& module, jit::Graph& graph, const Device& asked) {
   at::Tensor weight;
+  for (const at::Tensor& unfrozen : module.parameters()) {
+    if (!weight.defined() && unfrozen.is_floating_point()) weight = unfrozen;
+  }
   find_main_weight(graph.block(), weight);
   if (!weight.defined()) return at::device(choose_device(asked)).dtype(at::kFloat);
   return at::device(choose_device(asked, weight.device())).dtype(weight.dtype());
@@ -74,11 +78,17 @@ struct Frozen {
   Frozen(const jit::Module& original, const std::string& name, const Job& job, bool converts)
       : module(frozen_copy(original, name)),
         source(module.get_method(name).graph()),
-        usual(usual_options(*source, job.device)),
+        usual(usual_options(module, *source, job.device)),
         signature(module.get_method(name).function().getSchema(), job.inputs, usual, converts, method) {
     const c10::NoGradGuard no_grad;
     const KeptGenerators generators(usual.device());
-    for (const TermRef& result : Evaluator(source, method).run(source->block(), signature.arguments())) {
+    const std::shared_ptr<jit::Graph> plain = without_fused_attention(*source);
+    const auto is_public = [&](const jit::Method& other) {
+      return other.name() != name && !other.name().starts_with('_');
+    };
+    const c10::IValue self =
+        std::ranges::any_of(module.get_methods(), is_public) ? c10::IValue() : c10::IValue(module._ivalue());
+    for (const TermRef& result : Evaluator(plain, self, method).run(plain->block(), signature.arguments())) {
       method.graph->registerOutput(method.value_of(*result));
     }
     jit::EliminateDeadCode(method.graph);
@@ -112,6 +122,16 @@ void add_example(const Settings& settings, const Signature& signature) {
   signature.example_call(&Input::opt_shape, 0,
                          [&](const at::Tensor& tensor) { return tensors.emplace_back(tensor.cpu()); });
   add_batch(settings, CUPOLA_BATCH_EXAMPLE, tensors);
+}
+
+// A node names the functions that it was inlined from by raw pointers, and freezing destroys some of those. The
+// interpreter would follow them to report an error.
+void forget_callers(jit::Block* block, jit::Function& survivor) {
+  for (jit::Node* node : block->nodes()) {
+    if (node->callstack())
+      node->setCallStack(c10::make_intrusive<jit::InlinedCallStack>(&survivor, node->sourceRange()));
+    for (jit::Block* inner : node->blocks()) forget_callers(inner, survivor);
+  }
 }
 
 jit::Function& define_forward(const jit::Module& module, const std::shared_ptr<jit::Graph>& graph) {
@@ -170,7 +190,9 @@ jit::Module compile_method(const jit::Module& module, const std::string& method,
   if (lowered_precision(settings)) add_example(settings, frozen->signature);
   insert_engines(frozen->method, frozen->module, job, settings, device);
   c10::FunctionSchema schema = frozen->signature.restore_nesting();
-  define_forward(frozen->module, frozen->method.graph).setSchema(std::move(schema));
+  jit::Function& forward = define_forward(frozen->module, frozen->method.graph).setSchema(std::move(schema));
+  forget_callers(frozen->source->block(), forward);
+  for (const jit::Method& kept : frozen->module.get_methods()) forget_callers(kept.graph()->block(), forward);
   if (!frozen->module.hasattr("training")) frozen->module.register_attribute("training", c10::BoolType::get(), false);
   if (is_set(settings, "check")) {
     if (job.progress && job.progress(job.user, "checking against libtorch", 0, 1) != 0) {

@@ -37,7 +37,39 @@ bool holds_variable_tensor(const TermRef& term) {
   return term->items ? std::ranges::any_of(*term->items, holds_variable_tensor) : term->value && term->is_tensor();
 }
 
+[[noreturn]] void refuse_attribute(const std::string& name) {
+  throw Error(CUPOLA_UNSUPPORTED,
+              "libtorch cannot freeze the attribute '" + name +
+                  "', as the module may change it. Pass state in and return it, or trace the module");
+}
+
 }  // namespace
+
+// Freezing leaves each attribute that only seems to be written, such as the weights of nn.MultiheadAttention.
+TermRef Evaluator::attribute(jit::Node* node, const Term& owner) {
+  const std::string& name = node->s(c10::attr::name);
+  const c10::IValue object = owner.value == out_.graph->inputs()[0] ? self_ : owner.example.value_or(c10::IValue());
+  if (node->kind() == c10::prim::SetAttr || !object.isObject()) refuse_attribute(name);
+  const c10::IValue value = object.toObjectRef().getAttr(name);
+  if (value.isTensor() && value.toTensor().defined())
+    return constant(unfrozen_.emplace_back(name, value.toTensor().detach()).second);
+  if (value.isPtrType() && !value.isModule() && !value.isString()) refuse_attribute(name);
+  return constant(value);
+}
+
+void Evaluator::refuse_writes_to_attributes(jit::Node* node, const Terms& inputs) const {
+  const c10::FunctionSchema* schema = node->maybeSchema();
+  for (size_t i = 0; schema && !unfrozen_.empty() && i < std::min(inputs.size(), schema->arguments().size()); ++i) {
+    const c10::AliasInfo* alias = schema->arguments()[i].alias_info();
+    if (!alias || !alias->isWrite()) continue;
+    for (const TermRef& written : inputs[i]->items.value_or(Terms{inputs[i]})) {
+      if (!written->type->cast<c10::TensorType>()) continue;
+      for (const auto& [name, tensor] : unfrozen_) {
+        if (!written->is_tensor() || written->tensor().is_alias_of(tensor)) refuse_attribute(name);
+      }
+    }
+  }
+}
 
 TermRef Evaluator::term_of(jit::Value* value) const {
   return value->node()->kind() == c10::prim::Constant ? constant(jit::toIValue(value).value()) : terms_.at(value);
@@ -69,9 +101,7 @@ Terms Evaluator::evaluate(jit::Node* node, const Terms& inputs) {
                                                   inputs[0]->example.value_or(""), "\n", node->sourceRange().str()));
   }
   if ((kind == c10::prim::GetAttr || kind == c10::prim::SetAttr) && node->input(0)->type()->is_module()) {
-    throw Error(CUPOLA_UNSUPPORTED,
-                "libtorch cannot freeze the attribute '" + node->s(c10::attr::name) +
-                    "', as the module may change it. Pass state in and return it, or trace the module");
+    return {attribute(node, *inputs[0])};
   }
   if (kind == c10::prim::PythonOp || !node->blocks().empty()) {
     throw Error(CUPOLA_UNSUPPORTED,
@@ -79,6 +109,7 @@ Terms Evaluator::evaluate(jit::Node* node, const Terms& inputs) {
   }
   if (auto results = fold_container(node, inputs)) return *results;
   if (TermRef result = fold_query(node, inputs)) return {result};
+  refuse_writes_to_attributes(node, inputs);
   const TermRef number = number_in_result(node, inputs);
   Terms results = apply(node, inputs);
   if (number) results[0]->number = number;

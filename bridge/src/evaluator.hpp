@@ -9,7 +9,9 @@ namespace cupola::bridge {
 
 class Evaluator {
  public:
-  Evaluator(const std::shared_ptr<jit::Graph>& source, Specialised& out) : aliases_(source), out_(out) {}
+  // `self` is the module, where nothing but this method can change its attributes, and otherwise None.
+  Evaluator(const std::shared_ptr<jit::Graph>& source, c10::IValue self, Specialised& out)
+      : aliases_(source), self_(std::move(self)), out_(out) {}
 
   Terms run(jit::Block* block, const Terms& arguments);
 
@@ -33,11 +35,15 @@ class Evaluator {
   TermRef compute(c10::Symbol op, const Terms& numbers);
 
   // evaluator.cpp
+  TermRef attribute(jit::Node* node, const Term& owner);
+  void refuse_writes_to_attributes(jit::Node* node, const Terms& inputs) const;
   Terms apply(jit::Node* node, const Terms& inputs);
   std::optional<jit::Stack> run_on_examples(jit::Node* node, const Terms& inputs) const;
   TermRef unpack(jit::Value* list, const c10::IValue& example, Varies varies);
 
   jit::AliasDb aliases_;
+  c10::IValue self_;
+  std::vector<std::pair<std::string, at::Tensor>> unfrozen_;  // attributes that were read as constants
   Specialised& out_;
   std::unordered_map<jit::Value*, TermRef> terms_;
   int depth_ = 0;  // of blocks that may not run

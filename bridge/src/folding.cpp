@@ -128,6 +128,8 @@ TermRef Evaluator::fold_query(jit::Node* node, const Terms& inputs) {
   const c10::Symbol kind = node->kind();
   // An engine computes in the module's own types.
   if (std::string_view(kind.toQualString()).starts_with("aten::is_autocast_")) return constant(false);
+  // It has no gradients either.
+  if (kind == c10::Symbol::aten("is_grad_enabled") || kind == c10::prim::requires_grad) return constant(false);
   if (inputs.empty()) return nullptr;
   const TermRef& self = inputs[0];
   const auto is_known = [](const TermRef& term) { return term->example || term->items; };

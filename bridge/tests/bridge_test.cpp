@@ -10,6 +10,9 @@
 #include <cstdlib>
 #include <thread>
 
+// From docs/torch-tensorrt.md.
+#include <example.cpp>  // NOLINT(bugprone-suspicious-include)
+
 namespace {
 
 using testing::HasSubstr;
@@ -126,6 +129,13 @@ TEST(Models, LstmCompilesWhole) {
                    {{at::randn({1, 5, 8})}, {at::randn({6, 5, 8})}});
     expect_matches(torchtrt::ts::compile(kFolder + "lstm.pt2", spec_of({}, true)), model, {{at::randn({2, 5, 8})}});
   }
+}
+
+TEST(Models, TheExampleOfTheDocsRuns) {
+  at::globalContext().setAllowTF32CuDNN(false);
+  compile_file(kFolder + "lstm_scripted.pt", kFolder + "example.pt");
+  expect_matches(torch::jit::load(kFolder + "example.pt"), torch::jit::load(kFolder + "lstm_scripted.pt"),
+                 {{at::randn({6, 5, 8})}});
 }
 
 TEST(Models, TracedAttentionCompilesWhole) {

@@ -1,5 +1,6 @@
 """TorchScript modules, from Python."""
 
+import copy
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from bench.weights import randomise
 from binaries import BUILD, SOURCE, execute
 from cupola import _bridge
 from cupola.accuracy import assert_matches
-from small_models import convnet, mlp
+from small_models import Counter, convnet, mlp
 
 pytestmark = pytest.mark.bridge
 ROWS = cupola.Input(min_shape=(1, 16), opt_shape=(1, 16), max_shape=(9, 16))
@@ -134,6 +135,30 @@ def test_a_frozen_module_takes_other_types_and_layouts(device):
     assert_matches(lambda x: fast(x.half()), model, x.float())
 
 
+class Attends(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.attention(x, x, x, need_weights=False)[0], self.attention(x, x, x)[1]
+
+
+@torch.no_grad()
+def test_fused_attention_compiles_whole(device):
+    x = torch.randn(2, 5, 16, device=device)
+    spec = cupola.Input(min_shape=(1, 2, 16), opt_shape=(2, 5, 16), max_shape=(4, 9, 16))
+    layers = [
+        nn.TransformerEncoderLayer(16, 2, 32, activation=activation, batch_first=True, norm_first=first)
+        for activation, first in (("relu", False), ("gelu", True))
+    ]
+    model = randomise(nn.Sequential(nn.TransformerEncoder(layers[0], 1), layers[1], Attends()), [x.cpu()]).to(device)
+    for module in (torch.jit.trace(model, x, check_trace=False), torch.jit.script(model)):
+        assert "_native_multi_head_attention" in operators(module)
+        fast = cupola.compile(module, inputs=[spec], require_full_compilation=True)
+        torch.testing.assert_close(fast(x), module(x), atol=1e-4, rtol=1e-4)
+
+
 def test_precision_is_lowered_and_calibrated():
     model, x = randomise(nn.Sequential(nn.Linear(64, 64), nn.ReLU()), [torch.randn(9, 64)]), torch.randn(8, 64)
     module, expected = torch.jit.trace(model, x), model(x)
@@ -169,6 +194,23 @@ def test_the_check_finds_a_wrong_engine_and_leaves_the_seed_alone():
         assert torch.equal(torch.get_rng_state(), before)
     finally:
         cupola.unregister("cupola_script_tests::triple")
+
+
+def test_a_module_that_changes_itself_is_refused_and_unchanged():
+    class Writer(nn.Linear):
+        def forward(self, x):
+            return x + self.weight[0].mul_(2)
+
+    class Resettable(nn.Linear):
+        @torch.jit.export
+        def reset(self):
+            self.weight.zero_()
+
+    for model in (Counter(), Writer(4, 4), Resettable(4, 4)):
+        before = copy.deepcopy(model.eval().requires_grad_(False).state_dict())
+        with pytest.raises(cupola.UnsupportedError, match=r"attribute '(total|weight)'"):
+            cupola.compile(model, "ts", [torch.ones(4)])
+        torch.testing.assert_close(model.state_dict(), before)
 
 
 def test_wrong_arguments_are_named(tmp_path):
