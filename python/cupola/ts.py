@@ -146,6 +146,12 @@ def _entry(value: Any, examples: list[torch.Tensor]) -> dict[str, Any]:
         raise UnsupportedError(
             f"a TorchScript module is compiled for tensors, plain values, tuples and lists, not for {value!r:.60}"
         )
-    shapes = {"name": value.name, "profiles": value.profiles, "min": value.min_shape, "opt": value.opt_shape, "max": value.max_shape}
+    shapes = {
+        "name": value.name,
+        "profiles": value.profiles,
+        "min": value.min_shape,
+        "opt": value.opt_shape,
+        "max": value.max_shape,
+    }
     entry = shapes | {"domain": value.tensor_domain, "channels_last": value.format != torch.contiguous_format}
     return entry if value.dtype is None else entry | {"dtype": str(value.dtype).removeprefix("torch.")}
