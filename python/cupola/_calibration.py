@@ -102,7 +102,7 @@ class Data:
         """What reaches each step of a partly compiled model, found by running the model in PyTorch."""
         if self.batches and _settings.get(settings, "calibration_cache_file"):
             raise UnsupportedError("a calibration cache serves one engine, but this model is only partly compiled")
-        names = [step["inputs"] if step["kind"] == "engine" else [] for step in steps]
+        names: list[Sequence[str]] = [step["inputs"] if step["kind"] == "engine" else [] for step in steps]
         seen = []
         for number in range(len(self.batches)):
             inputs = self.as_examples(examples, number).where(lambda spec: spec.opt_shape)

@@ -47,7 +47,7 @@ class LoadedProgram(torch.nn.Module):
         super().__init__()
         self.training = False
         self.program, self.notes, self._signature = program, notes, signature
-        module = program.module()
+        module: Any = program.module()
         # With a signature, the first engine checks the inputs, and says more of what is wrong.
         module.validate_inputs = signature is None
         self._forward = _eager.without_tf32()(module.__call__) if notes.get("disable_tf32") else module.__call__

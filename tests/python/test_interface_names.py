@@ -19,7 +19,8 @@ WITHOUT_EFFECT = """
     fallback_data_dependent_ops hardware_compatible l2_limit_for_tiling lazy_engine_init max_aux_streams
     offload_module_to_cpu pass_through_build_failures refit_identical_engine_weights sparse_weights
     tiling_optimization_level truncate_double truncate_long_and_double use_complex_decomposition
-    use_distributed_mode_trace use_explicit_typing use_fast_partitioner use_fp32_acc use_python_runtime version_compatible
+    use_distributed_mode_trace use_explicit_typing use_fast_partitioner use_fp32_acc use_python_runtime
+    version_compatible
 """
 
 

@@ -186,7 +186,7 @@ def test_the_check_finds_a_wrong_engine_and_leaves_the_seed_alone():
     x = torch.randn(64)
     cupola.register_converter("cupola_script_tests::triple", lambda x: x * 3.001)
     try:
-        with pytest.raises(cupola.AccuracyError, match="output 0 has a relative error of 0.00033"):
+        with pytest.raises(cupola.AccuracyError, match=r"output 0 has a relative error of 0\.00033"):
             cupola.ts.compile(Model(False), [x])
         assert not torch.allclose(cupola.ts.compile(Model(False), [x], check=False)(x), x * 3)
         before = torch.get_rng_state()
