@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 import torchvision
+from torch.jit._script import script
+from torch.jit._trace import trace
 from transformers import BertConfig, BertModel
 
 
@@ -52,13 +54,13 @@ def main(folder: Path, device: str = "cpu") -> None:
         "lstm": (Tagger(), sequence),
     }
     for name, (model, example) in models.items():
-        torch.jit.script(model.eval()).save(folder / f"{name}_scripted.pt")
-        torch.jit.trace(model, example[:2], check_trace=False).save(folder / f"{name}_traced.pt")
+        script(model.eval()).save(folder / f"{name}_scripted.pt")
+        trace(model, example[:2], check_trace=False).save(folder / f"{name}_traced.pt")
     torch.backends.mha.set_fastpath_enabled(False)
     attention = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
-    torch.jit.trace(attention, sequence, check_trace=False).save(folder / "attention_traced.pt")
+    trace(attention, sequence, check_trace=False).save(folder / "attention_traced.pt")
     ids, mask = torch.randint(100, (2, 6)), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
-    torch.jit.trace(Encoder().eval(), (ids, mask), check_trace=False).save(folder / "bert_traced.pt")
+    trace(Encoder().eval(), (ids, mask), check_trace=False).save(folder / "bert_traced.pt")
     torch.set_default_device(None)
     torch.export.save(torch.export.export(models["lstm"][0].cpu(), (sequence.cpu(),)), folder / "lstm.pt2")
 

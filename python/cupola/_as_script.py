@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from cupola import _bridge, _capture, _engine_op, _settings
+from cupola import _bridge, _capture, _engine_op, _jit, _settings
 from cupola._errors import UnsupportedError
 
 aten = torch.ops.aten
@@ -186,7 +186,7 @@ def script_of(program: ExportedProgram, names: Sequence[str]) -> torch.jit.Scrip
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The TorchScript type system")  # of fx's own class
-            scripted: torch.jit.ScriptModule = torch.jit.script(module)
+            scripted: torch.jit.ScriptModule = _jit.script(module)
     except (RuntimeError, torch.jit.frontend.FrontendError) as error:
         raise UnsupportedError(
             f"TorchScript cannot hold what the model leaves to PyTorch; save it as an exported program: {error}"

@@ -23,6 +23,7 @@ from cupola import (
     _eager,
     _engine_op,
     _examples,
+    _jit,
     _methods,
     _native,
     _settings,
@@ -112,11 +113,11 @@ def save(
 
     file, extras = io.BytesIO(), dict(extra_files or {})
     if is_script:
-        torch.jit.save(module, file, extras)
+        _jit.save(module, file, extras)
         return _write(path, file)
     program, notes = _program_of(module, _examples.gather(inputs, arg_inputs, kwarg_inputs), dynamic_shapes, retrace)
     if output_format == "torchscript":
-        torch.jit.save(_as_script.script_of(program, _argument_names(program, notes)), file, extras)
+        _jit.save(_as_script.script_of(program, _argument_names(program, notes)), file, extras)
         return _write(path, file)
     try:
         texts = {name: text.decode() if isinstance(text, bytes) else text for name, text in extras.items()}
@@ -225,7 +226,7 @@ def _reading(path: str) -> Iterator[None]:
 
 def _load_script(path: str, device: Any) -> Any:
     _bridge.load()
-    module = torch.jit.load(path, map_location=None if device is None else Device(device).torch_device)
+    module = _jit.load(path, map_location=None if device is None else Device(device).torch_device)
     if not hasattr(module, "module"):
         vars(module)["module"] = lambda: module
     return module

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _bridge, _calibration, _eager, _examples, _fallback, _native, _settings
+from cupola import _bridge, _calibration, _eager, _examples, _fallback, _jit, _native, _settings
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._specs import Input
 
@@ -78,7 +78,7 @@ def _scripted(module: Any) -> torch.jit.ScriptModule:
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(f"expected a ScriptModule or an nn.Module, got a {type(module).__name__}")
     try:
-        scripted: torch.jit.ScriptModule = torch.jit.script(module)
+        scripted: torch.jit.ScriptModule = _jit.script(module)
     except Exception as error:
         raise UnsupportedError(
             f"torch.jit.script cannot capture the model; trace it, or leave `ir` out: {error}"

@@ -95,7 +95,7 @@ def test_both_examples_serve_torchscript():
         model, x = extensions.Model().eval(), torch.randn(3, 17, 16)
         sizes = cupola.Input(min_shape=(1, 6, 16), opt_shape=(2, 9, 16), max_shape=(4, 40, 16))
         for _ in ("Python", "C++"):
-            for module in (torch.jit.trace(model, x), torch.jit.script(model)):
+            for module in (cupola._jit.trace(model, x), cupola._jit.script(model)):
                 fast = cupola.compile(module, inputs=[sizes], require_full_compilation=True)
                 assert "example::" not in str(fast.inlined_graph)
                 torch.testing.assert_close(fast(x), model(x))

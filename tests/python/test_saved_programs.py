@@ -8,6 +8,7 @@ from torch import nn
 
 import cupola
 from binaries import execute
+from cupola import _jit
 from cupola.accuracy import assert_matches
 from small_models import Counter, Pair, compiled, convnet, mlp, module_of
 
@@ -23,9 +24,7 @@ def reloaded(request, tmp_path):
         cupola.save(module, path, output_format=request.param, **options)
         is_script = request.param == "torchscript"
         device = getattr(module, "device", None)
-        return cupola.load(path, device).module(), torch.jit.load(path) if is_script else torch.export.load(
-            path
-        ).module()
+        return cupola.load(path, device).module(), _jit.load(path) if is_script else torch.export.load(path).module()
 
     with torch.no_grad():
         yield reload

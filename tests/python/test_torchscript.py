@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import cupola
 from bench.weights import randomise
 from binaries import BUILD, SOURCE, execute
-from cupola import _bridge
+from cupola import _bridge, _jit
 from cupola.accuracy import assert_matches
 from small_models import Counter, convnet, mlp
 
@@ -63,7 +63,7 @@ def engines(module):
 @pytest.mark.parametrize("ir", ["default", "ts", "torchscript"])
 def test_each_way_in_gives_one_engine(ir, device):
     model, x = mlp(device), torch.randn(5, 16, device=device)
-    source = {"default": torch.jit.trace(model, x), "ts": model, "torchscript": torch.jit.script(model)}[ir]
+    source = {"default": _jit.trace(model, x), "ts": model, "torchscript": _jit.script(model)}[ir]
     fast = cupola.compile(source, ir, [ROWS], require_full_compilation=True)
     assert isinstance(fast, torch.jit.ScriptModule) and "aten::" not in operators(fast)
     (engine,) = engines(fast)
@@ -84,7 +84,7 @@ def test_control_flow_and_nested_inputs_reload_in_a_new_process(device, tmp_path
     calls = [((a, b), [a, b]), ((-a[:1], b[:1]), [a[:1], a[:1]])]
     torch.save(calls, tmp_path / "calls.pt")
     script = (
-        "import torch, cupola; torch.set_grad_enabled(False); fast = torch.jit.load('model.ts');"
+        "import torch, cupola; torch.set_grad_enabled(False); fast = cupola._jit.load('model.ts');"
         "torch.save([fast(*call) for call in torch.load('calls.pt')], 'results.pt')"
     )
     execute(sys.executable, "-c", script, cwd=tmp_path)
@@ -119,7 +119,7 @@ def test_a_method_becomes_an_engine_and_a_module_again(device):
 
 
 def test_support_is_checked_by_method_and_a_dry_run_builds_nothing(capfd):
-    module, x = torch.jit.script(Winding().eval()), torch.ones(3, 16)
+    module, x = _jit.script(Winding().eval()), torch.ones(3, 16)
     assert cupola.ts.check_method_op_support(module, "width")
     assert not cupola.ts.check_method_op_support(module)
     assert "special_i1" in capfd.readouterr().err
@@ -130,7 +130,7 @@ def test_support_is_checked_by_method_and_a_dry_run_builds_nothing(capfd):
 def test_a_frozen_module_takes_other_types_and_layouts(device):
     model, x = convnet(device), torch.randn(2, 3, 12, 12, device=device).half()
     spec = cupola.Input(x.shape, dtype=cupola.dtype.half, format=cupola.memory_format.channels_last)
-    fast = cupola.compile(torch.jit.freeze(torch.jit.script(model)), inputs=[spec])
+    fast = cupola.compile(_jit.freeze(_jit.script(model)), inputs=[spec])
     assert engines(fast)[0]["inputs"][0]["dtype"] == "float16"
     assert_matches(lambda x: fast(x.half()), model, x.float())
 
@@ -153,7 +153,7 @@ def test_fused_attention_compiles_whole(device):
         for activation, first in (("relu", False), ("gelu", True))
     ]
     model = randomise(nn.Sequential(nn.TransformerEncoder(layers[0], 1), layers[1], Attends()), [x.cpu()]).to(device)
-    for module in (torch.jit.trace(model, x, check_trace=False), torch.jit.script(model)):
+    for module in (_jit.trace(model, x, check_trace=False), _jit.script(model)):
         assert "_native_multi_head_attention" in operators(module)
         fast = cupola.compile(module, inputs=[spec], require_full_compilation=True)
         torch.testing.assert_close(fast(x), module(x), atol=1e-4, rtol=1e-4)
@@ -161,7 +161,7 @@ def test_fused_attention_compiles_whole(device):
 
 def test_precision_is_lowered_and_calibrated():
     model, x = randomise(nn.Sequential(nn.Linear(64, 64), nn.ReLU()), [torch.randn(9, 64)]), torch.randn(8, 64)
-    module, expected = torch.jit.trace(model, x), model(x)
+    module, expected = _jit.trace(model, x), model(x)
     for settings, low, high in [
         ({"enabled_precisions": {torch.half}}, 1e-5, 2e-3),
         ({"enabled_precisions": {torch.int8}, "calibrator": [x, -x]}, 2e-3, 0.1),
@@ -214,7 +214,7 @@ def test_a_module_that_changes_itself_is_refused_and_unchanged():
 
 
 def test_wrong_arguments_are_named(tmp_path):
-    module, x = torch.jit.script(mlp("cpu")), torch.ones(4, 16)
+    module, x = _jit.script(mlp("cpu")), torch.ones(4, 16)
     for arguments, message in [
         ({}, "needs example inputs"),
         ({"inputs": [x, x]}, r"too many inputs \(2\)"),
@@ -229,7 +229,7 @@ def test_wrong_arguments_are_named(tmp_path):
     ]:
         with pytest.raises(cupola.CupolaError, match=message):
             cupola.compile(module, **arguments)
-    for training in (torch.jit.script(nn.Dropout()), torch.jit.trace(nn.BatchNorm1d(16), x, check_trace=False)):
+    for training in (_jit.script(nn.Dropout()), _jit.trace(nn.BatchNorm1d(16), x, check_trace=False)):
         with pytest.raises(cupola.InvalidArgumentError, match=r"eval\(\)"):
             cupola.compile(training, inputs=[x])
     layer = nn.Linear(16, 2)

@@ -11,6 +11,7 @@ from torch import nn
 
 import cupola
 from binaries import BUILD, SOURCE, execute, export
+from cupola import _jit
 from cupola.accuracy import assert_matches
 from small_models import convnet, mlp
 from test_torchscript import Winding, engines, operators
@@ -33,13 +34,13 @@ def library(folder, source, *flags):
 def saved(tmp_path):
     """An MLP, and its TorchScript file."""
     model = mlp("cpu")
-    torch.jit.script(model).save(tmp_path / "módel 1.ts")
+    _jit.script(model).save(tmp_path / "módel 1.ts")
     return model, tmp_path / "módel 1.ts"
 
 
 def test_torchscript_in_and_out(device, tmp_path):
     model, x = convnet("cpu"), torch.randn(3, 3, 12, 12)
-    torch.jit.trace(model, x).save(tmp_path / "in.ts")
+    _jit.trace(model, x).save(tmp_path / "in.ts")
     spec = "[(1,3,12,12);(2,3,12,12);(4,3,12,12)]@F16%NHWC"
     flags = ["--disable-tf32", "--require-full-compilation", "--num-avg-timing-iters=2", "--workspace-size=4096"]
     done = torchtrtc(tmp_path / "in.ts", tmp_path / "out", spec, *flags, "--json", device=device)
@@ -80,7 +81,7 @@ def test_the_threshold_decides_the_exit_status(saved, tmp_path):
 
 
 def test_method_support_is_checked_without_compiling(tmp_path):
-    torch.jit.script(Winding().eval()).save(tmp_path / "a.ts")
+    _jit.script(Winding().eval()).save(tmp_path / "a.ts")
     assert "is supported" in torchtrtc(tmp_path / "a.ts", "--check-method-support=width").stdout
     assert "special_i1" in torchtrtc(tmp_path / "a.ts", "--check-method-support", "forward", status=1).stderr
 
@@ -108,7 +109,7 @@ def test_custom_operators_are_loaded_first(tmp_path):
         def forward(self, x):
             return torch.ops.cupola_cli_tests.same(x + 1) * 2
 
-    torch.jit.script(Custom()).save(tmp_path / "a.ts")
+    _jit.script(Custom()).save(tmp_path / "a.ts")
     compiling = [tmp_path / "a.ts", tmp_path / "b.ts", "(4)", "--mbs=1"]
     assert "cupola_cli_tests::same" in torchtrtc(*compiling, status=1).stderr
     torchtrtc(*compiling, "--custom-torch-ops", custom)
