@@ -21,7 +21,8 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::string_view kMagic = "\211CUPOLA\n";
-constexpr uint64_t kVersion = 1;
+// Version 2 only adds keys, so one reader serves both.
+constexpr uint64_t kOldestVersion = 1, kVersion = 2;
 constexpr size_t kAlignment = 64;
 
 struct Header {
@@ -109,9 +110,9 @@ std::string_view read_manifest(std::string_view file) {
   if (file.size() < sizeof(Header)) refuse("it is truncated");
   Header header{};
   std::memcpy(&header, file.data(), sizeof(Header));
-  if (header.version != kVersion) {
-    refuse(fmt::format("it has format version {}, and this Cupola reads version {}; it is newer or damaged",
-                       header.version, kVersion));
+  if (header.version < kOldestVersion || header.version > kVersion) {
+    refuse(fmt::format("it has format version {}, and this Cupola reads versions {} to {}; it is newer or damaged",
+                       header.version, kOldestVersion, kVersion));
   }
   const std::string_view manifest =
       file.substr(sizeof(Header), std::min<uint64_t>(header.manifest_bytes, kLargestJson));

@@ -9,6 +9,7 @@ import torch
 
 import cupola
 from bench import zoo
+from binaries import SOURCE
 from cupola.accuracy import assert_matches
 from small_models import Counter, Pair, compiled, mlp, module_of
 
@@ -70,3 +71,31 @@ def test_a_deep_copy_has_its_own_state(device):
     fast = cupola.compile(Counter().to(device), inputs=[x])
     other = copy.deepcopy(fast)
     assert [module(x)[0].item() for module in (fast, fast, other)] == [2, 4, 2]
+
+
+class Kept(torch.nn.Module):
+    """What version2.cupola holds. That file must never be made again: it stands for those that users have."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.arange(4.0), requires_grad=False)
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x):
+        torch._assert_async((x > 0).all(), "x must be positive")
+        return x * self.weight + self.total if x.shape[0] > 2 else x - self.weight
+
+    def add(self, x):
+        return self.total.add_(x).sum()
+
+
+def test_version_2_still_loads_whole(device):
+    fast, model = cupola.load(SOURCE / "tests" / "cpp" / "runtime" / "version2.cupola", device), Kept().to(device)
+    for _ in range(2):
+        for rows in (1, 2, 3, 8):
+            x = torch.rand(rows, 4, device=device) + 1
+            torch.testing.assert_close((fast.add(x[0]), fast(x)), (model.add(x[0]), model(x)))
+        fast.refit({"weight": model.weight.add_(7)})
+    with pytest.raises(cupola.CupolaError, match="x must be positive"):
+        fast(-x)
+        fast.synchronize()

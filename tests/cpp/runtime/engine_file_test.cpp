@@ -98,6 +98,17 @@ TEST(EngineFile, Version1StillLoads) {
   EXPECT_THAT(result_of(kept), testing::Pointwise(testing::FloatEq(), result_of(fresh)));
 }
 
+TEST(EngineFile, AVersion1PlanThatNoLongerMatchesIsMadeAgain) {
+  const Engine fresh(blueprint_of(every_primitive), cpu_settings());
+  Blueprint old = fresh.blueprint();
+  TunedPlan& plan = old.plans.begin()->second;
+  for (auto& [group, tactic] : plan.choices) tactic = "withdrawn";
+  plan.binaries.push_back({"an old kernel", "stale code"});
+  const Engine loaded(read_bytes(resealed(bytes_of(old), "CUPOLA\n\2", "CUPOLA\n\1")), cpu_settings());
+  EXPECT_THAT(loaded.plan().choices(), testing::Each(testing::Pair(testing::_, testing::Ne("withdrawn"))));
+  EXPECT_THAT(result_of(loaded), testing::Pointwise(testing::FloatEq(), result_of(fresh)));
+}
+
 TEST(EngineFile, HoldsATiedWeightOnceAndUsesItInPlace) {
   const TemporaryFolder folder;
   const Tensor weight = Array({10001}).memory;
@@ -126,8 +137,8 @@ TEST(EngineFile, EveryTruncationAndEveryFlippedByteIsRefused) {
 
 TEST(EngineFile, OtherKindsOfFileAreNamed) {
   std::string newer = bytes_of(blueprint_of(every_primitive));
-  newer[8] = 2;
-  EXPECT_THAT([&] { read_bytes(newer); }, FailsWith(kBad, "format version 2"));
+  EXPECT_EQ(newer[8]++, 2);
+  EXPECT_THAT([&] { read_bytes(newer); }, FailsWith(kBad, "format version 3"));
   EXPECT_THAT([] { read_bytes(""); }, FailsWith(kBad, "empty"));
   EXPECT_THAT([] { read_bytes("PK\3\4..."); }, FailsWith(kBad, ".pt2"));
   EXPECT_THAT([] { read_bytes("some text"); }, FailsWith(kBad, "not a Cupola engine"));
