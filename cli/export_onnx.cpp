@@ -15,6 +15,7 @@ void export_onnx(Arguments& arguments) {
   for (const char* suffix : {"", ".data"}) require_different(arguments.file, arguments.output + suffix);
   const OnnxOptions names{arguments.input_names, arguments.output_names, arguments.external_data};
   if (map_file(source).text().starts_with("PK")) {
+    add_calibration_data(arguments);
     CompileOptions options{std::move(arguments.settings), parse_input_specs(arguments.specs)};
     ProgressLine line;
     options.progress = [&](std::string_view phase, int done, int total) { line.show(phase, done, total); };
