@@ -22,7 +22,7 @@ void write_onnx(const Graph& graph, const char* path, const cupola_onnx_options*
   const onnx::Names names = {names_in(options.input_names, options.input_name_count, "input_names"),
                              names_in(options.output_names, options.output_name_count, "output_names")};
   require_weights_unchanged(graph);
-  onnx::save(onnx::export_graph(graph, make_evaluator(backend_for(kHost)), names),
+  onnx::save(onnx::export_graph(onnx::without_idle_random_state(graph), make_evaluator(backend_for(kHost)), names),
              path_from_utf8(required(path, "path")), options.external_data != 0 ? 0 : onnx::kMostInlineBytes);
 }
 

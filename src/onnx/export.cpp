@@ -104,6 +104,14 @@ void describe_sizes(const Graph& graph, Model& model) {
 
 }  // namespace
 
+Graph without_idle_random_state(Graph graph) {
+  if (random_state_uses(graph) != 1) return graph;
+  graph.inputs.pop_back();
+  std::erase_if(graph.updates, [&](const Update& update) { return update.input == std::ssize(graph.inputs); });
+  for (Graph& alternative : graph.alternatives) alternative = without_idle_random_state(std::move(alternative));
+  return graph;
+}
+
 // A name that the user gave must be free. One of the graph's makes way.
 std::vector<std::string> port_names(const Graph& graph, const Names& given) {
   std::vector<std::string> names, chosen;

@@ -15,6 +15,9 @@ struct Names {
   std::vector<std::string> inputs, outputs;
 };
 
+// A model may draw numbers that nothing uses, as a dropped layer's test does. Their state need not be in its file.
+Graph without_idle_random_state(Graph graph);
+
 // Those of the model's inputs and then its outputs. No two are the same.
 std::vector<std::string> port_names(const Graph& graph, const Names& given);
 

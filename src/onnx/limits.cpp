@@ -54,6 +54,12 @@ std::string obstacle_in(NodeRef node, const Graph& graph) {
 
 }  // namespace
 
+int random_state_uses(const Graph& graph) {
+  if (graph.inputs.empty() || graph.inputs.back().name != "random_state" || !graph.inputs.back().initial_state)
+    return 0;
+  return graph.use_counts()[graph.inputs.back().node];
+}
+
 Expr sorted_count(const Graph& graph, NodeId sort) {
   const int axis = graph[sort].as<SortAttr>().axis;
   const Expr& length = graph[sort].shape[axis];
@@ -74,7 +80,7 @@ std::optional<Refusal> find_refusal(const Graph& graph, NodeId first) {
       return Refusal{"a size that depends on the contents of a tensor", graph[output.node].module};
     }
   }
-  if (std::ranges::count(graph.inputs, "random_state", &GraphInput::name) > 0) return Refusal{"random numbers", ""};
+  if (random_state_uses(graph) > 1) return Refusal{"random numbers", ""};
   for (NodeId id = first; id < graph.size(); ++id) {
     if (std::string what = obstacle_in({graph, id}, graph); !what.empty()) return Refusal{what, graph[id].module};
   }

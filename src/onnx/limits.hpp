@@ -17,6 +17,9 @@ struct Refusal {
 // The first obstacle among the nodes from `first` on.
 std::optional<Refusal> find_refusal(const Graph& graph, NodeId first = 0);
 
+// The count of calls that random numbers come from is the last input. One use is its own update.
+int random_state_uses(const Graph& graph);
+
 // How many of a Sort's positions its users read.
 Expr sorted_count(const Graph& graph, NodeId sort);
 

@@ -5,6 +5,7 @@
 
 #include "onnx/translator.hpp"
 #include "onnx/views.hpp"
+#include "passes/linear.hpp"
 #include "passes/narrow_weights.hpp"
 
 namespace cupola::onnx {
@@ -25,6 +26,13 @@ std::vector<int64_t> joined(std::vector<int64_t> a, const std::vector<int64_t>& 
 
 // It has the type of the values that it scales, and must not round to zero there.
 Scalar scale_in(DType dtype, double scale) { return dtype == DType::F16 ? std::max(scale, 0x1p-24) : scale; }
+
+// A table of biases does not.
+bool may_hide_keys(NodeRef mask) {
+  const ConstantAttr* table = mask.source().constant();
+  if (table == nullptr || mask->dtype == DType::Bool) return true;
+  return !std::isfinite(largest_magnitude(table->tensor, 0, table->tensor.count()));
+}
 
 // Gives every column a positive scale. False where a weight has no negative.
 bool make_scales_positive(const Tensor& values, const Tensor& scales) {
@@ -201,7 +209,7 @@ Translator::Held Translator::attention(NodeRef node) {
   Wire result =
       writer_.add("MatMul", {weights, for_each_head(node.input(2), by_head)}, dtype, permuted(node->shape, by_head));
   // Softmax gives NaN for a row that sees no key. Mending that afterwards leaves the pattern that TensorRT fuses.
-  if (given) {
+  if (given && (causal || may_hide_keys(node.input(3)))) {
     const Wire is_blind = writer_.compare("Equal", writer_.reduce("ReduceMax", mask, {3}), hidden);
     result = writer_.apply("Where", {is_blind, writer_.scalar(dtype, 0.0), result});
   }

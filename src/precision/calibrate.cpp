@@ -182,7 +182,9 @@ std::vector<Scales> calibrate(const Graph& graph, std::span<const Layer> layers,
   }
   std::vector<Scales> scales(layers.size());
   parallel_for(std::ssize(layers), [&](int64_t i, int /*thread*/) {
-    scales[i] = scales_of(std::move(seen[i]), integers && layers[i].channels, rule);
+    // A factor between a ReLU and its rounding would keep TensorRT from fusing the two into the convolution.
+    const bool balances = integers && layers[i].channels && !(bench.for_onnx && layers[i].convolves);
+    scales[i] = scales_of(std::move(seen[i]), balances, rule);
   });
   return scales;
 }

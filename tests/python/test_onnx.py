@@ -19,7 +19,7 @@ from small_models import Counter, convnet, mlp, module_of
 @pytest.fixture
 def exported(tmp_path):
     def make(model, *inputs, **options):
-        model = model if isinstance(model, nn.Module) else module_of(model)
+        model = model if isinstance(model, nn.Module | torch.export.ExportedProgram) else module_of(model)
         cupola.export_onnx(model, tmp_path / "model.onnx", inputs or None, **options)
         return OnnxFile(tmp_path / "model.onnx")
 
@@ -102,6 +102,28 @@ def test_attention_gives_zeros_for_a_row_that_sees_nothing(exported, dtype):
     inputs = torch.randn(2, 4, 5, 8, dtype=dtype), torch.randn(2, 2, 7, 8, dtype=dtype), torch.randn(5, 7) > 0
     inputs[2][0] = False
     assert_matches(exported(model, *inputs), model, *inputs)
+
+
+def test_a_unet_with_transposed_convolutions_takes_any_even_size(exported):
+    class UNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(4, 8, 3, padding=1), nn.ReLU())
+            self.up, self.last = nn.ConvTranspose2d(8, 4, 4, 2, 1), nn.Conv2d(8, 2, 1)
+
+        def forward(self, x):
+            return self.last(torch.cat([x, self.up(self.down(x))], 1))
+
+    model, half = UNet().eval(), torch.export.Dim("half", min=2, max=20)
+    file = exported(torch.export.export(model, (torch.randn(2, 4, 12, 6),), dynamic_shapes=[{2: 2 * half}]))
+    assert (file.operators["Conv"], file.operators["Transpose"], file.operators["Range"]) == (3, 1, 0)
+    for height in (4, 18):
+        assert_matches(file, model, torch.randn(2, 4, height, 6))
+
+
+def test_random_numbers_that_nothing_uses_leave_no_trace(exported):
+    file = exported(lambda x: (torch.rand([]), -x)[1], torch.randn(4))
+    assert (file.inputs, file.operators) == (["x"], {"Neg": 1})
 
 
 def test_a_recurrent_layer_takes_any_length(exported):
