@@ -32,6 +32,13 @@ bool depends_on_training(jit::Block* block) {
   });
 }
 
+bool calls(jit::Block* block, const std::string& method) {
+  return std::ranges::any_of(block->nodes().begin(), block->nodes().end(), [&](jit::Node* node) {
+    return (node->kind() == c10::prim::CallMethod && node->s(c10::attr::name) == method) ||
+           std::ranges::any_of(node->blocks(), [&](jit::Block* inner) { return calls(inner, method); });
+  });
+}
+
 jit::Module frozen_copy(const jit::Module& module, const std::string& method) {
   require_registration();
   if (!module.find_method(method)) throw Error(CUPOLA_INVALID_ARGUMENT, "the module has no method '" + method + "'");
@@ -46,8 +53,14 @@ jit::Module frozen_copy(const jit::Module& module, const std::string& method) {
     in_eval_mode.eval();
     return frozen_copy(in_eval_mode, method);
   }
-  return jit::freeze_module(module,
-                            c10::fmap(module.get_methods(), [](const jit::Method& kept) { return kept.name(); }));
+  std::vector<std::string> kept;
+  for (const jit::Method& each : module.get_methods()) {
+    // A private helper, such as ResNet's _forward_impl, would keep a second copy of every weight.
+    const bool is_helper =
+        each.name().starts_with('_') && calls(module.get_method(method).graph()->block(), each.name());
+    if (!is_helper) kept.push_back(each.name());
+  }
+  return jit::freeze_module(module, kept);
 }
 
 // The largest floating-point constant, which says where the module is and what it computes in.

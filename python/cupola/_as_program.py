@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import inspect
+import keyword
+import types
 from typing import Any
 
 import torch
@@ -33,7 +36,6 @@ class _Traceable(torch.nn.Module):
         for index, weight in enumerate(weights):
             self.register_buffer(f"weight_{index}", weight)
 
-        # As a function, it is not copied with the module.
         def run(module: _Traceable, tensors: tuple[torch.Tensor, ...]) -> list[Any]:
             def call(step: int, inputs: Any) -> list[torch.Tensor]:
                 return calls[step](module.get_buffer(f"engine_{step}"), inputs)
@@ -44,10 +46,20 @@ class _Traceable(torch.nn.Module):
             return _run_steps(stitched, call, [module.get_buffer(f"weight_{i}") for i in range(len(weights))], tensors)
 
         signature, build_result = compiled._signature, compiled._signature.result_builder()
-        self._forward = lambda module, args, kwargs: build_result(run(module, signature.flatten(args, kwargs)))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(self, args, kwargs)
+        def forward(module: _Traceable, /, *args: Any, **kwargs: Any) -> Any:
+            return build_result(run(module, signature.flatten(args, kwargs)))
+
+        # Export cannot match dynamic sizes with **kwargs.
+        names = [parameter_name(name, index) for index, name in enumerate(signature.arguments)]
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)]
+        vars(forward)["__signature__"] = inspect.Signature(parameters)
+        self.forward = types.MethodType(forward, self)
+
+
+def parameter_name(name: str, index: int) -> str:
+    is_usable = name.isidentifier() and not keyword.iskeyword(name) and name not in ("self", "torch")
+    return name if is_usable else f"argument_{index}"
 
 
 def _run_steps(stitched: Stitched, call: Any, weights: list[torch.Tensor], tensors: Any) -> list[Any]:
@@ -114,8 +126,8 @@ def program_of(module: torch.nn.Module, given: _eager.Inputs | None, dynamic_sha
         else:
             first = next(each for each in module.modules() if isinstance(each, CompiledModule))
             floats = (port["dtype"] for port in first._engine.inputs if port["dtype"].is_floating_point)
-            types = [next(floats, torch.get_default_dtype())] * len(pytree.tree_leaves(given))
-            program = _capture.trace(model, _examples.Examples.of(given, first.device, types))
+            defaults = [next(floats, torch.get_default_dtype())] * len(pytree.tree_leaves(given))
+            program = _capture.trace(model, _examples.Examples.of(given, first.device, defaults))
     for entry in program.module_call_graph:
         if entry.signature is not None:
             _trees.name_types(entry.signature.in_spec)

@@ -1,6 +1,5 @@
 """Writes an ExportedProgram that runs engines as a TorchScript module that runs the same."""
 
-import keyword
 import operator
 import typing
 import warnings
@@ -14,6 +13,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from cupola import _bridge, _capture, _engine_op, _jit, _settings
+from cupola._as_program import parameter_name
 from cupola._errors import UnsupportedError
 
 aten = torch.ops.aten
@@ -103,11 +103,9 @@ class _Writer:
         values = [_argument(spec, rest) for spec in (*args, *kwargs)]
         placeholders = []
         for index, (name, value) in enumerate(zip(names, values, strict=True)):
-            is_usable = name.isidentifier() and not keyword.iskeyword(name) and name not in ("self", "torch")
             has_default = all(isinstance(later, bool | int | float | str | None) for later in values[index:])
             default = {"default_value": value} if has_default else {}
-            spelled = name if is_usable else f"argument_{index}"
-            placeholders.append(self._graph.placeholder(spelled, _type_of(value, name), **default))
+            placeholders.append(self._graph.placeholder(parameter_name(name, index), _type_of(value, name), **default))
         for name, value, placeholder in zip(names, values, placeholders, strict=True):
             self._unpack(placeholder, value, name)
 

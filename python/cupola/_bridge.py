@@ -85,7 +85,7 @@ def _command(output: Path) -> list[str]:
 def _build(folder: Path) -> None:
     logging.log(
         logging.Level.Warning,
-        f"building the TorchScript bridge for PyTorch {torch.__version__}, which takes a minute or two, once",
+        f"building the TorchScript bridge for PyTorch {torch.__version__}, which takes about a minute, once",
     )
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         command = _command(Path(scratch) / _FILE)

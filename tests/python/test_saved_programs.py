@@ -106,7 +106,7 @@ def test_a_module_of_compiled_ones_is_retraced(reloaded, tmp_path):
 def test_a_new_process_loads_a_partly_compiled_model(tmp_path):
     model, x = mlp("cpu"), torch.ones(4, 16)
     wrapped = module_of(lambda x, flag=False: {"y": torch.special.i1(model(x)), "flag": flag})
-    fast = cupola.compile(wrapped, kwarg_inputs={"x": x}, min_block_size=1)
+    fast = cupola.compile(wrapped, kwarg_inputs={"x": ROWS}, min_block_size=1)
     cupola.save(fast, tmp_path / "model.ep", extra_files={"note": "é"})
     script = (
         "import torch, cupola; extra = {'note': ''}; fast = cupola.load('model.ep', extra_files=extra);"

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,7 +35,10 @@ class Winding(nn.Module):
         y = self.inner(y).sin() if bool(pair[0].sum() > 0) else y * 3
         while bool(y.abs().max() < 20):
             y = self.inner(y).abs() + y.abs() * 2 + 1
-        return self.last(y), [y * torch.stack(rest).sum(0)]
+        return self._finish(y), [y * torch.stack(rest).sum(0)]
+
+    def _finish(self, y: Tensor):
+        return self.last(y)
 
     @torch.jit.export
     def width(self) -> int:
@@ -79,7 +83,7 @@ def test_control_flow_and_nested_inputs_reload_in_a_new_process(device, tmp_path
     fast = cupola.ts.compile(model, input_signature=((ROWS, ROWS), [ROWS, ROWS]), min_block_size=1)
     assert all(kind in operators(fast) for kind in ("prim::If", "prim::Loop", "special_i1"))
     assert "aten::linear" not in operators(fast)
-    assert fast.width() == 4
+    assert fast.width() == 4 and not hasattr(fast, "_finish")
     cupola.save(fast, tmp_path / "model.ts", extra_files={"labels": "cat"})
     calls = [((a, b), [a, b]), ((-a[:1], b[:1]), [a[:1], a[:1]])]
     torch.save(calls, tmp_path / "calls.pt")
@@ -334,6 +338,9 @@ def test_the_bridge_exports_all_that_its_headers_declare():
 def test_the_cpp_tests_pass_on_a_gpu(tmp_path):
     execute(sys.executable, SOURCE / "bridge" / "tests" / "save_models.py", tmp_path, "cuda")
     environment = os.environ | {"CUPOLA_BRIDGE_MODELS": str(tmp_path), "CUPOLA_BRIDGE_DEVICE": "cuda"}
+    # Python loads PyTorch's own copies of NVIDIA's libraries first, and a program must be pointed at them.
+    folders = [*Path(torch.__file__).parents[1].glob("nvidia/*/lib"), os.environ.get("LD_LIBRARY_PATH")]
+    environment["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, filter(None, folders)))
     shards = [
         subprocess.Popen(
             [BUILD / "tests" / "bridge_test", "--gtest_brief=1"],
