@@ -50,7 +50,7 @@ def crops(names: Sequence[str], batch: int) -> Iterator[torch.Tensor]:
     )
     for first in range(0, sys.maxsize, batch):
         torch.manual_seed(first)
-        yield torch.stack([transform(images[(first + i) % len(images)]) for i in range(batch)])
+        yield torch.stack([transform(images[i]) for i in torch.randint(len(images), (batch,))])
 
 
 def sentences(count: int) -> list[str]:
@@ -72,7 +72,7 @@ def resnet(name: str) -> nn.Module:
 
 
 def calibration_crops() -> list[torch.Tensor]:
-    return list(next(crops(CALIBRATION_PHOTOGRAPHS, 48)).split(8))
+    return list(next(crops(CALIBRATION_PHOTOGRAPHS, 128)).split(8))
 
 
 def precisions(narrow: torch.dtype, device: str) -> set[torch.dtype]:

@@ -146,6 +146,14 @@ std::vector<Batch> some_of(std::span<const Batch> batches, int64_t samples) {
   return chosen;
 }
 
+Split split_for_judging(std::span<const Batch> batches) {
+  Split split;
+  for (size_t i = 0; i < batches.size(); ++i) {
+    ((batches.size() - i) % 4 == 1 ? split.judging : split.setting).push_back(batches[i]);
+  }
+  return split;
+}
+
 std::vector<float> as_floats(const Tensor& tensor) {
   const Tensor floats = converted(tensor, DType::F32);
   std::vector<float> values(floats.count());

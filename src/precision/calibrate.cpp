@@ -9,7 +9,6 @@
 #include "ir/error.hpp"
 #include "ir/rounding.hpp"
 #include "platform/parallel.hpp"
-#include "precision/batches.hpp"
 
 namespace cupola::precision {
 namespace {
@@ -157,15 +156,16 @@ float entropy_threshold(std::span<const float> magnitudes, int levels) {
   return largest * static_cast<float>(best) / kBins;
 }
 
-std::vector<Scales> calibrate(const Graph& graph, std::span<const Layer> layers, WeightFormat format,
-                              const RangeRule& rule, std::span<const Batch> batches, const Bench& bench) {
+Calibration calibrate(const Graph& graph, std::span<const Layer> layers, WeightFormat format, const RangeRule& rule,
+                      const Split& data, const Bench& bench) {
+  const size_t total = data.setting.size() + data.judging.size();
   // FP8 keeps its relative precision over its whole range, so it has no use for clipping or balancing.
   const bool integers = format == WeightFormat::Int8, samples = integers && rule.algorithm != "min_max";
   Graph observing = graph;
   Builder builder(observing);
   std::vector<NodeId> probes;
   for (const Layer& layer : layers) {
-    add_observers(builder, layer, samples ? divide_up(kSampledValues, std::ssize(batches)) : 0, probes);
+    add_observers(builder, layer, samples ? divide_up(kSampledValues, static_cast<int64_t>(total)) : 0, probes);
   }
   add_probes(observing, probes);
   const Trial trial(std::move(observing), bench);
@@ -173,20 +173,28 @@ std::vector<Scales> calibrate(const Graph& graph, std::span<const Layer> layers,
 
   const size_t each = probes.size() / layers.size();
   std::vector<Observed> seen(layers.size());
-  for (size_t done = 0; done < batches.size(); ++done) {
-    bench.report("calibrating", done, batches.size());
-    const Batch results = trial.run(batches[done]);
-    for (size_t i = 0; i < layers.size(); ++i) {
-      observe(seen[i], std::span(results).subspan(output_count(graph) + i * each, each), layers[i]);
+  size_t done = 0;
+  const auto scales_after = [&](const std::vector<Batch>& batches) {
+    for (const Batch& batch : batches) {
+      bench.report("calibrating", done++, total);
+      const Batch results = trial.run(batch);
+      for (size_t i = 0; i < layers.size(); ++i) {
+        observe(seen[i], std::span(results).subspan(output_count(graph) + i * each, each), layers[i]);
+      }
     }
-  }
-  std::vector<Scales> scales(layers.size());
-  parallel_for(std::ssize(layers), [&](int64_t i, int /*thread*/) {
-    // A factor between a ReLU and its rounding would keep TensorRT from fusing the two into the convolution.
-    const bool balances = integers && layers[i].channels && !(bench.for_onnx && layers[i].convolves);
-    scales[i] = scales_of(std::move(seen[i]), balances, rule);
-  });
-  return scales;
+    std::vector<Scales> scales(layers.size());
+    parallel_for(std::ssize(layers), [&](int64_t i, int /*thread*/) {
+      // A factor between a ReLU and its rounding would keep TensorRT from fusing the two into the convolution.
+      const bool balances = integers && layers[i].channels && !(bench.for_onnx && layers[i].convolves);
+      scales[i] = scales_of(seen[i], balances, rule);
+    });
+    return scales;
+  };
+  Calibration found;
+  if (!data.setting.empty()) found.judged_scales = scales_after(data.setting);
+  found.scales = scales_after(data.judging);
+  if (data.setting.empty()) found.judged_scales = found.scales;
+  return found;
 }
 
 }  // namespace cupola::precision

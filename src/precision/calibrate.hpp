@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "precision/batches.hpp"
 #include "precision/layers.hpp"
 #include "precision/trial.hpp"
 
@@ -15,9 +16,14 @@ struct RangeRule {
   double percentile;
 };
 
+// For each layer: from all the data, and from the part that does not judge.
+struct Calibration {
+  std::vector<Scales> scales, judged_scales;
+};
+
 // Throws where an activation is not finite.
-std::vector<Scales> calibrate(const Graph& graph, std::span<const Layer> layers, WeightFormat format,
-                              const RangeRule& rule, std::span<const Batch> batches, const Bench& bench);
+Calibration calibrate(const Graph& graph, std::span<const Layer> layers, WeightFormat format, const RangeRule& rule,
+                      const Split& data, const Bench& bench);
 
 // The magnitude at which to cut these off, so that `levels` equal steps lose the least information about them.
 float entropy_threshold(std::span<const float> magnitudes, int levels);

@@ -102,7 +102,7 @@ class Lowering {
     if (goal.format == WeightFormat::Int8 && !goal.weights_only) graph_ = recognise_own_scales(graph_);
     bench_.witness = [this](const Trial& trial) {
       const bool is_needed = stated_budget_ || report_.goal.format != WeightFormat::Float;
-      if (is_needed && !data_.empty()) judge_.emplace(trial, output_count(original_), data_);
+      if (is_needed && !data_.empty()) judge_.emplace(trial, output_count(original_), judged_data());
     };
     if (goal.autocast) cast_to_halves();
     if (goal.format != WeightFormat::Float) narrow_layers();
@@ -161,8 +161,13 @@ class Lowering {
     bench_.witness = [](const Trial& /*no longer of the original*/) {};
   }
 
+  std::vector<Batch> judged_data() const {
+    const bool sets_ranges = report_.goal.format != WeightFormat::Float && !report_.goal.weights_only;
+    return sets_ranges ? split_for_judging(data_).judging : data_;
+  }
+
   const Judge& judge() {
-    if (!judge_) judge_.emplace(Trial(original_, bench_), output_count(original_), data_);
+    if (!judge_) judge_.emplace(Trial(original_, bench_), output_count(original_), judged_data());
     return *judge_;
   }
 
@@ -184,7 +189,7 @@ class Lowering {
     return layers;
   }
 
-  std::vector<Scales> scales_for(const std::vector<Layer>& layers) const {
+  Calibration scales_for(const std::vector<Layer>& layers) const {
     const Goal& goal = report_.goal;
     if (cached_ && cached_->modules != recipe_.modules) refuse_cache("is from a model with other layers");
     if (goal.weights_only) return {};
@@ -195,7 +200,7 @@ class Lowering {
                           (cached_->scales[i].factors.empty() || channels == std::ssize(cached_->scales[i].factors));
         if (!fits) refuse_cache("has scales that do not fit the model");
       }
-      return cached_->scales;
+      return {cached_->scales, cached_->scales};
     }
     if (calibration_.empty()) {
       fail(ErrorKind::InvalidArgument,
@@ -204,7 +209,7 @@ class Lowering {
            name_of(goal.format), goal.format == WeightFormat::Int8 ? ", nor has the model scales of its own" : "");
     }
     const RangeRule rule{settings_.text("calibration_algorithm"), *number_of(settings_, "calibration_percentile")};
-    return calibrate(graph_, layers, goal.format, rule, calibration_, bench_);
+    return calibrate(graph_, layers, goal.format, rule, split_for_judging(calibration_), bench_);
   }
 
   void narrow_layers() {
@@ -217,8 +222,8 @@ class Lowering {
                       name_of(report_.goal.format), report_.goal.format == WeightFormat::Int4 ? kWeightGroup : 16));
     }
     for (const Layer& layer : layers) recipe_.modules.push_back(layer.modules);
-    recipe_.scales = scales_for(layers);
-    const Marking marking{report_.goal.format, recipe_.scales, bench_.for_onnx};
+    const auto [scales, judged_scales] = scales_for(layers);
+    recipe_.scales = scales;
     recipe_.is_measured = true;
     if (cached_ && calibration_.empty()) {
       if (cached_->outcome.error > report_.budget) {
@@ -227,13 +232,14 @@ class Lowering {
       }
       recipe_.outcome = cached_->outcome;
     } else if (!data_.empty()) {
-      recipe_.outcome = fit_budget(graph_, layers, marking, report_.budget, judge(), bench_);
+      recipe_.outcome =
+          fit_budget(graph_, layers, {report_.goal.format, judged_scales, bench_.for_onnx}, report_.budget, judge(), bench_);
     } else {
       fail(ErrorKind::InvalidArgument,
            "{} need example inputs, calibration data or a calibration cache, to measure what they cost",
            Goal{{}, report_.goal.format, true}.name());
     }
-    graph_ = mark_layers(graph_, layers, marking, recipe_.outcome.narrow);
+    graph_ = mark_layers(graph_, layers, {report_.goal.format, scales, bench_.for_onnx}, recipe_.outcome.narrow);
   }
 
   const Graph& original_;

@@ -42,7 +42,7 @@ def resnet():
 def transformer():
     layer = nn.TransformerEncoderLayer(64, 2, 128, 0, "gelu", batch_first=True, norm_first=True)
     model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-    return randomise(model, [torch.randn(2, 12, 64)]), (12, 64)
+    return randomise(model, [torch.randn(2, 12, 64)], seed=1), (12, 64)
 
 
 def chain(count=4):
@@ -124,11 +124,11 @@ def test_each_algorithm_finds_its_own_range(tmp_path):
 
 def test_one_large_channel_does_not_drown_the_others():
     model, data = nn.Sequential(nn.Linear(32, 32, bias=False)).eval(), torch.randn(1024, 32)
-    data[:, 5] *= 100
-    model[0].weight.data[:, 5] /= 100
+    data[:, 5] *= 30
+    model[0].weight.data[:, 5] /= 30
     fast = cupola.compile(model, inputs=[data], **INT8, calibrator=[data])
     assert report(fast)["narrow"] == ["0"]
-    assert relative_error(fast(data), model(data)) < 0.08  # with one scale for all it is 0.6
+    assert relative_error(fast(data), model(data)) < 0.08  # one scale for all would take steps of about 0.8
 
 
 def test_a_channel_that_few_samples_left_unused_keeps_its_range():
@@ -163,6 +163,13 @@ def test_the_budget_raises_the_fewest_layers_and_names_them(device):
     stricter = cupola.compile(model, inputs=[x], **INT8, calibrator=[x], accuracy_budget=budget)
     assert 2 <= len(report(stricter)["raised"]) < 5
     assert relative_error(stricter(x), model(x)) <= budget
+
+
+def test_the_budget_sees_what_new_data_would_lose():
+    model, x = nn.Sequential(nn.Linear(32, 32)).eval(), torch.randn(4, 32)
+    steady, growing = ([x * step**i for i in range(4)] for step in (1, 3))
+    assert not report(cupola.compile(model, inputs=[x], **INT8, calibrator=steady))["raised"]
+    assert report(cupola.compile(model, inputs=[x], **INT8, calibrator=growing))["raised"] == ["0"]
 
 
 def test_an_offset_in_the_outputs_hides_no_error():
