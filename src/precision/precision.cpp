@@ -232,8 +232,8 @@ class Lowering {
       }
       recipe_.outcome = cached_->outcome;
     } else if (!data_.empty()) {
-      recipe_.outcome =
-          fit_budget(graph_, layers, {report_.goal.format, judged_scales, bench_.for_onnx}, report_.budget, judge(), bench_);
+      recipe_.outcome = fit_budget(graph_, layers, {report_.goal.format, judged_scales, bench_.for_onnx},
+                                   report_.budget, judge(), bench_);
     } else {
       fail(ErrorKind::InvalidArgument,
            "{} need example inputs, calibration data or a calibration cache, to measure what they cost",
