@@ -86,7 +86,7 @@ def compile_for_msvc(folder, *arguments):
 
 def link_for_msvc(folder, output, *inputs):
     """With no Windows SDK, it makes the import libraries of the few system functions that the tests call."""
-    functions = {"msvcrt": "exit memcpy memset printf puts __CxxFrameHandler3", "kernel32": "GetModuleHandleA"}
+    functions = {"msvcrt": "exit memcpy memset printf puts", "kernel32": "GetModuleHandleA"}
     for library, names in functions.items():
         (folder / "system.def").write_text("\n".join([f"LIBRARY {library}.dll", "EXPORTS", *names.split()]))
         execute("lld-link", "/machine:x64", "/def:system.def", f"/out:{library}.lib", cwd=folder)
@@ -132,17 +132,10 @@ def test_only_the_bridges_anchor_keeps_an_unreferenced_dll_loaded(abi, anchored,
     library, sources = HERE / "anchor_library.cpp", [HERE / "anchor_program.cpp"]
     sources += [SOURCE / "bridge" / "anchor.cpp"] if anchored else []
     if abi == "msvc":
-        # What the anchor takes from MSVC's standard library.
-        (tmp_path / "exception").write_text(
-            "namespace std { struct exception { const char* what() const { return 0; } }; }"
-        )
-        (tmp_path / "cstdio").write_text("namespace std { inline void fprintf(...) {} }\n#define stderr 0\n")
-        compile_for_msvc(tmp_path, "/O2", "/EHsc", "/std:c++17", "/I.", "--", library, *sources)
+        compile_for_msvc(tmp_path, "/O2", "/std:c++17", "/I.", "--", library, *sources)
         link_for_msvc(tmp_path, "bridge.dll", "/dll", "/noentry", "anchor_library.obj")
         objects = [f"{path.stem}.obj" for path in sources]
-        link_for_msvc(
-            tmp_path, "program.exe", *PROGRAM, *objects, "bridge.lib", "/alternatename:??_7type_info@@6B@=start"
-        )
+        link_for_msvc(tmp_path, "program.exe", *PROGRAM, *objects, "bridge.lib")
     else:
         compiler = ("x86_64-w64-mingw32-g++-posix", "-O2", "-static", "-I.", "-ffunction-sections", "-Wl,--gc-sections")
         execute(*compiler, "-shared", library, "-o", "bridge.dll", "-Wl,--out-implib,bridge.lib", cwd=tmp_path)
