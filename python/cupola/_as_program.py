@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _capture, _eager, _engine_op, _examples, _guards, _trees
+from cupola import _capture, _eager, _engine_op, _examples, _guards, _host_inputs, _trees
 from cupola._errors import UnsupportedError
 from cupola._fallback import Stitched
 from cupola._module import CompiledModule
@@ -30,6 +30,7 @@ class _Traceable(torch.nn.Module):
             raise UnsupportedError("only an engine file holds a module of several methods: use a .cupola path")
         engines = {0: engine} if stitched is None else stitched._engines
         calls = {step: _engine_op.call_of(each) for step, each in engines.items()}
+        ports = engines[0].inputs
         weights = [] if stitched is None else stitched._first_weights
         for step, each in engines.items():
             self.register_buffer(f"engine_{step}", _engine_op.file_of(each))
@@ -40,7 +41,9 @@ class _Traceable(torch.nn.Module):
             def call(step: int, inputs: Any) -> list[torch.Tensor]:
                 return calls[step](module.get_buffer(f"engine_{step}"), inputs)
 
-            results = call(0, tensors)  # of a partly compiled model, this only checks the inputs
+            # Of a partly compiled model, this only checks the inputs.
+            first = _host_inputs.accepting(lambda inputs: call(0, inputs), signature.host_inputs, engine.device, ports)
+            results = first(tensors)
             if stitched is None:
                 return results
             return _run_steps(stitched, call, [module.get_buffer(f"weight_{i}") for i in range(len(weights))], tensors)
@@ -91,7 +94,7 @@ def _own_inputs(compiled: CompiledModule) -> tuple[_eager.Inputs, torch.export.S
         port = next(ports)
         ranges = list(zip(port["min_shape"], port["opt_shape"], port["max_shape"], strict=True))
         sizes = [max(best, 2 if high < 0 else min(2, high)) for _, best, high in ranges]
-        leaves.append(torch.empty(sizes, dtype=port["dtype"], device=compiled.device))
+        leaves.append(torch.empty(sizes, dtype=port["dtype"], device="cpu" if leaf.get("on_host") else compiled.device))
         dynamic = torch.export.Dim.DYNAMIC
         axes = {
             a: dynamic(min=low, max=None if high < 0 else high)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _calibration, _capture, _check_lowered, _eager, _native, _settings, accuracy
+from cupola import _calibration, _capture, _check_lowered, _eager, _host_inputs, _native, _settings, accuracy
 from cupola._errors import AccuracyError, CupolaError, InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._module import CompiledModule
@@ -90,7 +90,9 @@ class _SecondCall(_WithInputs):
 
 def _call(function: Callable[..., Any], engine: _native.Engine, inputs: _eager.Inputs, home: torch.device) -> Any:
     """Runs the engine on copies of `inputs` and brings the result home. The engine's state is left as it began."""
-    args, kwargs = _eager.copy_inputs(inputs, lambda tensor: tensor.to(engine.device, copy=True))
+    args, kwargs = _eager.copy_inputs(
+        inputs, lambda t: t.to(engine.device if t.device.type == home.type else t.device, copy=True)
+    )
     with torch.random.fork_rng([engine.device] if engine.device.type == "cuda" else []):
         result = function(*args, **kwargs)
     engine.synchronize()
@@ -213,9 +215,8 @@ def _locate(job: Job, inputs: _eager.Inputs, progress: Progress) -> str:
         position, node = end
         engine = job.build(progress, document=_ending_at(document, position))
         expected = _baseline(job, engine, functools.partial(_value_of, job.program.graph_module, node), (arguments, {}))
-        actual = _call(
-            lambda *tensors: engine.run(tensors)[0], engine, (tuple(_eager.tensors_in(inputs)), {}), job.examples.device
-        )
+        tensors = _host_inputs.moved(_eager.tensors_in(inputs), job.examples.on_host, job.examples.device)
+        actual = _call(lambda *given: engine.run(given)[0], engine, (tensors, {}), job.examples.device)
         return not accuracy.compare(actual, expected).ok
 
     try:

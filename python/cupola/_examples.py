@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from cupola import _host_inputs
 from cupola._eager import Inputs, tensors_in
 from cupola._errors import InvalidArgumentError
 from cupola._specs import Device, Input, best_device
@@ -30,8 +31,9 @@ def choose_device(given: Inputs, state: Sequence[torch.Tensor], asked: Any) -> t
     tensors = [*tensors_in(given), *state]
     if not tensors:
         return Device(asked or best_device()).torch_device
-    # PyTorch lets a CPU scalar mix with tensors on a GPU, and models keep stray tables on the CPU.
-    deciding = [t for t in tensors_in(given) if t.dim() > 0] + [t for t in state if isinstance(t, torch.nn.Parameter)]
+    # PyTorch lets CPU scalars and indices mix with tensors on a GPU, and models keep stray tables on the CPU.
+    inputs = [t for t in tensors_in(given) if not t.is_cpu] or [t for t in tensors_in(given) if t.dim() > 0]
+    deciding = inputs + [t for t in state if isinstance(t, torch.nn.Parameter)]
     devices = {t.device for t in deciding} or {t.device for t in tensors if not t.is_cpu}
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
@@ -47,6 +49,7 @@ class Examples:
     leaves: list[Any]
     specs: list[Input | None]
     device: torch.device
+    on_host: frozenset[int] = frozenset()  # positions among the tensors, of those that stay on the CPU
 
     @classmethod
     def of(cls, given: Inputs, device: torch.device, default_types: Sequence[torch.dtype]) -> "Examples":
@@ -62,7 +65,10 @@ class Examples:
             spec.dtype = leaf.dtype or default_type
             return spec
 
-        return cls(structure, leaves, list(map(describe, leaves, default_types)), device)
+        on_host = _host_inputs.among(
+            [x for x in leaves if device.type != "cpu" and isinstance(x, torch.Tensor | Input)]
+        )
+        return cls(structure, leaves, list(map(describe, leaves, default_types)), device, on_host)
 
     @property
     def tensor_specs(self) -> list[Input]:
@@ -70,20 +76,21 @@ class Examples:
 
     def at(self, shapes: Sequence[Sequence[int]]) -> Inputs:
         """New tensors of these shapes. An example that the user gave is cut or repeated to fit."""
-        remaining = iter(shapes)
+        remaining = enumerate(shapes)
         leaves = []
         for seed, (leaf, spec) in enumerate(zip(self.leaves, self.specs, strict=True)):
             if spec is None:
                 leaves.append(leaf)
                 continue
-            shape = next(remaining)
+            position, shape = next(remaining)
+            device = torch.device("cpu") if position in self.on_host else self.device
             if isinstance(leaf, Input) or leaf.numel() == 0:
-                leaves.append(spec.example_tensor(shape, self.device, seed))
+                leaves.append(spec.example_tensor(shape, device, seed))
                 continue
-            tensor = leaf.detach().to(self.device)
+            tensor = leaf.detach().to(device)
             for axis, size in enumerate(shape):
                 if size != tensor.shape[axis]:
-                    tensor = tensor.index_select(axis, torch.arange(size, device=self.device) % tensor.shape[axis])
+                    tensor = tensor.index_select(axis, torch.arange(size, device=device) % tensor.shape[axis])
             # A copy, because export takes one tensor that is given twice for a promise that it always will be.
             # It keeps the example's layout, which decides whether a reshape of it is a view.
             leaves.append(

@@ -13,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from cupola import _capture, _eager, _module, _native, _pickling, _settings, _weights
+from cupola import _capture, _eager, _host_inputs, _module, _native, _pickling, _settings, _weights
 from cupola._errors import UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -67,6 +67,7 @@ class Stitched:
     def __init__(self, job: Job, report: Report, engines: dict[int, _native.Engine]) -> None:
         self._report, self._disables_tf32 = report, _settings.get(job.settings, "disable_tf32")
         stitcher = _Stitcher(job.program, report, engines, job.examples.device)
+        self._on_host = _host_inputs.of(job.program)
         self._attach(engines, stitcher.module)
 
         self.inputs = [port | {"written": port["name"] in report["written"]} for port in self._check.inputs]
@@ -89,7 +90,10 @@ class Stitched:
         """Sets what a pickle cannot hold as it is."""
         self._engines, self._check, self._module = engines, engines[0], module
         self.device, self.backend, self.check_shapes = self._check.device, self._check.backend, self._check.check_shapes
-        self._kinds = [(port["dtype"], self.device) for port in self._check.inputs]
+        self._kinds = [
+            (port["dtype"], torch.device("cpu") if index in self._on_host else self.device)
+            for index, port in enumerate(self._check.inputs)
+        ]
         self._forward = module.forward
         if self.device.type == "cuda" and self._disables_tf32:
             self._forward = _eager.without_tf32()(self._forward)
@@ -99,7 +103,7 @@ class Stitched:
 
     def run(self, tensors: tuple[torch.Tensor, ...]) -> list[Any]:
         if [(getattr(t, "dtype", None), getattr(t, "device", None)) for t in tensors] != self._kinds:
-            self._check.run(tensors)  # for its message
+            self._check.run(_host_inputs.moved(tensors, self._on_host, self.device))  # for its message
         shapes = [tensor.shape for tensor in tensors]
         if shapes != self._last_shapes:
             self.check_shapes(shapes)

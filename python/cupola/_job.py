@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _calibration, _capture, _eager, _examples, _native, _ranges, _settings, _trees
+from cupola import _calibration, _capture, _eager, _examples, _host_inputs, _native, _ranges, _settings, _trees
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._progress import Progress
@@ -115,7 +115,8 @@ def _examples_for_export(program: ExportedProgram, given: _eager.Inputs | None) 
             raise InvalidArgumentError(f"input {position} was exported as {exported}, which its example is not")
     tensors = [*_capture.weights_of(program).values(), *_eager.tensors_in(traced)]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
-    return Examples.of(given, device, [getattr(value, "dtype", torch.float32) for value in traced])
+    examples = Examples.of(given, device, [getattr(value, "dtype", torch.float32) for value in traced])
+    return dataclasses.replace(examples, on_host=_host_inputs.of(program))
 
 
 def _stand_in(traced: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cupola import _caches, _native, _pickling, _random, _reports, _settings, _weights
+from cupola import _caches, _host_inputs, _native, _pickling, _random, _reports, _settings, _weights
 from cupola._errors import UnsupportedError
 from cupola._signature import Signature
 
@@ -39,10 +39,16 @@ class CompiledModule(torch.nn.Module):
             or Signature.loads(engine.metadata)
             or Signature.flat([port["name"] for port in engine.inputs], len(engine.outputs))
         )
-        self._run = runner(engine)
+        self._run = self._runner()
         self._plain_calls = self._signature.plain_calls()
         self._build_result = self._signature.result_builder()
         self._methods: dict[str, CompiledModule] = {}
+
+    def _runner(self) -> _host_inputs.Run:
+        engine = self._engine
+        # A partly compiled model moves them itself, since PyTorch's steps may need them where they are.
+        positions = self._signature.host_inputs if isinstance(engine, _native.Engine) else ()
+        return _host_inputs.accepting(runner(engine), positions, engine.device, engine.inputs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # nn.Module's own __call__ costs a microsecond even when it has nothing to do.
@@ -83,6 +89,7 @@ class CompiledModule(torch.nn.Module):
     def profile(self, *args: Any, **kwargs: Any) -> _reports.Profile:
         """Times each fused group, on copies of these arguments, or on made-up ones of the tuned sizes."""
         tensors = self._signature.flatten(args, kwargs) if args or kwargs else ()
+        tensors = _host_inputs.moved(tensors, self._signature.host_inputs, self.device)
         return _reports.Profile(json.loads(self._engine.profile(tensors)))
 
     def synchronize(self) -> None:
@@ -134,7 +141,7 @@ class CompiledModule(torch.nn.Module):
             )
         if changed.device != probe.device:
             self._engine = _pickling.pack(self._engine).unpack(changed.device)
-            self._run, self._methods = runner(self._engine), {}
+            self._run, self._methods = self._runner(), {}
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":

@@ -11,12 +11,13 @@ from torch.export import ExportedProgram
 from torch.export import graph_signature as kinds
 from torch.utils import _pytree as pytree
 
-from cupola import _caches, _trees
+from cupola import _caches, _host_inputs, _trees
 from cupola._errors import BadFileError, InvalidArgumentError, UnsupportedError
 
 _PLAIN = (bool, int, float, str, type(None))
 
 # A leaf is {"is": "tensor"}, {"is": "size"}, or {"is": "constant", "value": ...}.
+# A tensor that a model on a GPU takes from the CPU also has "on_host".
 Leaf = dict[str, Any]
 
 
@@ -60,6 +61,9 @@ class Signature:
     def of(cls, program: ExportedProgram, forward: Callable[..., Any] | None) -> "Signature":
         graph = program.graph_signature
         inputs = [_leaf(spec.arg) for spec in graph.input_specs if spec.kind == kinds.InputKind.USER_INPUT]
+        tensors = [leaf for leaf in inputs if leaf["is"] == "tensor"]
+        for index in _host_inputs.of(program):
+            tensors[index]["on_host"] = True
         outputs = [_leaf(spec.arg) for spec in graph.output_specs if spec.kind == kinds.OutputKind.USER_OUTPUT]
         call = program.module_call_graph[0].signature
         assert call is not None
@@ -106,6 +110,12 @@ class Signature:
         """The structure of each argument that the model was compiled with, in the engine's order."""
         args, kwargs = self.in_spec.children()
         return self._by_name(args.children()) | dict(zip(kwargs.context, kwargs.children(), strict=True))
+
+    @property
+    def host_inputs(self) -> frozenset[int]:
+        """Positions among the engine's inputs."""
+        passed = [leaf for leaf in self.inputs if leaf["is"] != "constant"]
+        return frozenset(index for index, leaf in enumerate(passed) if leaf.get("on_host"))
 
     def plain_calls(self) -> dict[int, tuple[str, ...]]:
         """Where every argument is one tensor: for each count of positional arguments, the keywords that remain."""
