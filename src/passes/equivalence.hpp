@@ -5,7 +5,7 @@
 
 namespace cupola {
 
-// True only where the two give the same outputs and updates for all inputs. They must use the same symbols.
+// True only where the two give the same outputs and updates for all inputs and weights. They must share symbols.
 bool compute_the_same(const Graph& a, const Graph& b);
 
 }  // namespace cupola

@@ -63,7 +63,7 @@ def test_branches_share_weights_state_and_checks(device):
         ranged((1, 16), (2, 16), (9, 16), **shared),
         ranged((1,), (2,), (9,), dtype=torch.int64, tensor_domain=(0, 1), **shared),
     ]
-    fast = cupola.compile(model, inputs=specs)
+    fast = cupola.compile(model, inputs=specs, optimization_level=0)
     fast.refit(randomise(model.body, [torch.randn(4, 16, device=device)], seed=5).state_dict(prefix="body."))
     for size in (2, 7, 1, 3, 9):
         x, rows = torch.randn(size, 16, device=device), torch.arange(size, device=device).flip(0)
@@ -71,6 +71,44 @@ def test_branches_share_weights_state_and_checks(device):
     with pytest.raises(cupola.IndexOutOfRangeError):
         fast(x[:2], rows[:2])
         fast.synchronize()
+
+
+class Alike(nn.Module):
+    """Its branches differ only in the tensors that they use, whose values at first give the same result."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        for name in ("first", "second"):
+            self.register_buffer(name, torch.zeros(4))
+        self.register_buffer("order", torch.arange(4))
+        self.register_buffer("mask", torch.ones(4, 4, dtype=torch.bool).tril())
+        self.eval()
+
+    def forward(self, x):
+        return self.step(self, x, x.shape[0] == 2)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, odd: (m.first if odd else m.second).add_(1) + x,
+        lambda m, x, odd: x + (m.order if odd else torch.arange(4)),
+        lambda m, x, odd: nn.functional.scaled_dot_product_attention(
+            x, x, x, m.mask if odd else None, is_causal=not odd
+        ),
+    ],
+    ids=["state", "indices", "mask"],
+)
+def test_branches_that_only_look_alike_stay_apart(step):
+    model = Alike(step)
+    fast = cupola.compile(model, inputs=[ranged((2, 1, 4, 4), (4, 1, 4, 4), (6, 1, 4, 4))])
+    weights = {"order": model.order.flip(0), "mask": model.mask.t().contiguous()}
+    fast.refit(weights)
+    model.load_state_dict(weights, strict=False)
+    for size in (2, 3, 3, 2):
+        x = torch.randn(size, 1, 4, 4)
+        torch.testing.assert_close(fast(x), model(x))
 
 
 def test_a_branch_with_another_kind_of_result_is_refused_by_name():
