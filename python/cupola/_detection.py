@@ -15,8 +15,12 @@ def _batched_nms(boxes: torch.Tensor, scores: torch.Tensor, idxs: torch.Tensor, 
     corners = torch.cat([boxes.flatten(), boxes.new_zeros(1)])
     step = corners.max() + 1
     # For many boxes torchvision takes each class by itself, so there the move must round nothing.
-    if statically_known_true(boxes.numel() > (4000 if boxes.device.type == "cpu" else 100_000)):
+    most = 4000 if boxes.device.type == "cpu" else 100_000
+    if statically_known_true(boxes.numel() > most):
         boxes, scores, step = boxes.double(), scores.double(), (step - corners.min()).double()
+    elif not statically_known_true(boxes.numel() <= most):
+        # Each call decides. A step that leaves out negative corners would let classes meet.
+        step = torch.where(idxs.new_full((), boxes.numel(), dtype=torch.int64) > most, step - corners.min(), step)
     kept: torch.Tensor = torch.ops.torchvision.nms(boxes + (idxs.to(boxes) * step)[:, None], scores, iou_threshold)
     return kept
 

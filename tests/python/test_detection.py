@@ -55,3 +55,15 @@ def test_a_detectors_last_steps(device):
     boxes, scores, labels = scene(300, device)
     for factor in (1, 0.1):
         torch.testing.assert_close(fast(boxes, scores * factor, labels), detect(boxes, scores * factor, labels))
+
+
+def test_classes_stay_apart_when_a_range_reaches_many_boxes():
+    model = module_of(lambda *tensors: batched_nms(*tensors, 0.5))
+    specs = [
+        cupola.Input(min_shape=(0, *x.shape[1:]), opt_shape=x.shape, max_shape=(1500, *x.shape[1:]), dtype=x.dtype)
+        for x in scene(100, "cpu")
+    ]
+    fast = cupola.compile(model, inputs=specs, device="cpu", require_full_compilation=True)
+    for count in (1000, 1001, 1500):
+        boxes, scores, labels = scene(count, "cpu")
+        assert torch.equal(fast(boxes - 50, scores, labels), model(boxes - 50, scores, labels))
