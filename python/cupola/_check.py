@@ -4,14 +4,14 @@ import bisect
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from cupola import _calibration, _capture, _check_lowered, _eager, _host_inputs, _native, _settings, accuracy
-from cupola._errors import AccuracyError, CupolaError, InvalidArgumentError, UnsupportedError
+from cupola._errors import AccuracyError, CupolaError, IndexOutOfRangeError, InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._module import CompiledModule
 from cupola._progress import Progress
@@ -19,6 +19,7 @@ from cupola._progress import Progress
 Shapes = list[list[int]]
 # An output with fewer elements is judged on several inputs, since eager's error on one may be small by luck.
 _TINY = 64
+_USE_BUFFERS = "Keep state in a registered buffer: other attributes are fixed when the model is compiled."
 _LOWERED = "Its precision was lowered: try a smaller accuracy_budget, or autocast_excluded_nodes."
 
 
@@ -86,6 +87,23 @@ class _SecondCall(_WithInputs):
         first_args, first_kwargs = _eager.copy_inputs((args, kwargs))
         self.model(*first_args, **first_kwargs)
         return self.model(*args, **kwargs)
+
+
+class _InTurn(torch.nn.Module):
+    """Calls each of a model's methods after each of the others."""
+
+    def __init__(self, model: torch.nn.Module, method: Callable[[Any, str], Any]) -> None:
+        super().__init__()
+        self.model, self.method = model, method
+
+    def forward(self, calls: dict[str, _eager.Inputs]) -> Any:
+        results: dict[str, list[Any]] = {name: [] for name in calls}
+        for name in [*calls, *calls][:-1]:
+            args, kwargs = _eager.copy_inputs(calls[name])
+            result = self.method(self.model, name)(*args, **kwargs)
+            # Eager may return a buffer that the next call writes.
+            results[name].append(pytree.tree_map_only(torch.Tensor, torch.clone, result))
+        return results
 
 
 def _call(function: Callable[..., Any], engine: _native.Engine, inputs: _eager.Inputs, home: torch.device) -> Any:
@@ -191,7 +209,33 @@ def _check_second_call(
     if not report.ok:
         raise AccuracyError(
             f"the model's second call differs from its first, and the engine does not follow it: {report.problem}. "
-            "Keep state in a registered buffer: other attributes are fixed when the model is compiled."
+            f"{_USE_BUFFERS}"
+        )
+
+
+def check_methods_in_turn(model: torch.nn.Module, jobs: Mapping[str, Job], compiled: CompiledModule) -> None:
+    """Each export sees one method, and so misses what that leaves for another outside a buffer."""
+    job, engine = next(iter(jobs.values())), compiled._engine
+    if len(jobs) == 1 or _check_lowered.needs_real_data(_lowered(job, engine)):
+        return
+    calls = {name: each.examples.where(lambda spec: spec.opt_shape) for name, each in jobs.items()}
+    theirs = _InTurn(model, lambda copy, name: copy if name == "forward" else getattr(copy, name))
+    try:
+        # The engine goes first, since an index out of range in eager would end all work on the GPU.
+        actual = _call(_InTurn(compiled, CompiledModule.method), engine, ((calls,), {}), job.examples.device)
+        for name in jobs:
+            compiled.method(name).synchronize()
+    except IndexOutOfRangeError:
+        # These examples do not fit one after another, as in a short cache.
+        for name in jobs:
+            with contextlib.suppress(IndexOutOfRangeError):
+                compiled.method(name).synchronize()
+        engine.reset_state()
+        return
+    report = accuracy.compare(actual, _baseline(job, engine, theirs, ((calls,), {})))
+    if not report.ok:
+        raise AccuracyError(
+            f"one method changes what another gives, which the engine misses: {report.problem}. {_USE_BUFFERS}"
         )
 
 

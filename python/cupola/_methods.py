@@ -68,4 +68,6 @@ def compile_methods(module: torch.nn.Module, methods: Mapping[str, Any], **setti
             _check.check_range(job, compiled.method(name)._engine)
             if _settings.get(job.settings, "check"):
                 _check.check_results(job, compiled.method(name), progress)
+        if _settings.get(job.settings, "check"):
+            _check.check_methods_in_turn(module, jobs, compiled)
     return compiled

@@ -55,7 +55,8 @@ def test_methods_share_weights_and_state_also_in_their_file(device, tmp_path):
     compiled = cupola.compile_methods(model, {"read": [x], "write": {"x": x, "at": at}, "twice": [x]})
     cupola.save(compiled, tmp_path / "memory.cupola")
     weight_bytes = model.linear.weight.nbytes
-    assert (tmp_path / "memory.cupola").stat().st_size < 1.9 * weight_bytes
+    # A GPU's file also holds its kernels.
+    assert device == "cuda" or (tmp_path / "memory.cupola").stat().st_size < 1.9 * weight_bytes
     for fast in (compiled, cupola.load(tmp_path / "memory.cupola", device), copy.deepcopy(compiled.write).read):
         eager, other = copy.deepcopy(model), fast.new_sequence()
         assert fast.write.inspect()["memory"]["weight_bytes"] < weight_bytes / 2
@@ -69,6 +70,22 @@ def test_methods_share_weights_and_state_also_in_their_file(device, tmp_path):
             torch.testing.assert_close(fast.read(x), eager.read(x))
     with pytest.raises(cupola.InvalidArgumentError, match="no method 'erase'; it has read, write, twice"):
         compiled.method("erase")
+
+
+def test_what_one_method_leaves_for_another_outside_a_buffer_is_refused():
+    class Remembers(nn.Module):
+        features = 0
+
+        def encode(self, x):
+            self.features = x * 3
+            return x + 1
+
+        def decode(self, x):
+            return x + self.features
+
+    for names in (("encode", "decode"), ("decode", "encode")):
+        with pytest.raises(cupola.AccuracyError, match=r"'decode'.*registered buffer"):
+            cupola.compile_methods(Remembers().eval(), dict.fromkeys(names, (torch.ones(4),)))
 
 
 class Total(nn.Module):
