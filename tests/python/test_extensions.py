@@ -50,9 +50,9 @@ def gated(x: Tensor, scale: float = 2.0) -> Tensor:
     return x * torch.sigmoid(x * scale)
 
 
-def whole(function, *inputs, device="cpu"):
+def whole(function, *inputs, device="cpu", **settings):
     model = module_of(function)
-    return model, cupola.compile(model, inputs=list(inputs), device=device, require_full_compilation=True)
+    return model, cupola.compile(model, inputs=list(inputs), device=device, require_full_compilation=True, **settings)
 
 
 def test_a_converter_fuses_with_its_neighbours(device):
@@ -323,7 +323,7 @@ def assert_serves_changing_pointers(op):
     """The plugin reads the caller's memory, and also lies between our kernels, which overlap their launches."""
     linear = nn.Linear(256, 256).cuda()
     sizes = cupola.Input(min_shape=(1, 256), opt_shape=(64, 256), max_shape=(512, 256))
-    model, fast = whole(lambda x: op(linear(op(linear(op(x))))), sizes, device="cuda")
+    model, fast = whole(lambda x: op(linear(op(linear(op(x))))), sizes, device="cuda", optimization_level=0)
     inputs = [torch.randn(rows, 256, device="cuda") for rows in [64] * 6 + [500, 1] * 4]
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

@@ -52,7 +52,7 @@ class Decided(nn.Module):
 
 def test_what_was_decided_from_old_values_is_decided_again(device):
     model, x = Decided().eval().to(device), torch.randn(1, 2, 6, 16, device=device)
-    fast = cupola.compile(model, inputs=[x])
+    fast = cupola.compile(model, inputs=[x], optimization_level=0)
     changes = {
         "scale": torch.randn(16),
         "order": torch.tensor([3, 3, 0, 5, 1, 2]),
@@ -168,9 +168,11 @@ def test_narrow_weights_are_made_again_from_the_new_floats(device):
     x = torch.randn(4, 256, device=device, dtype=torch.float16)
     a = randomise(nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)).to(x), [x])
     b = redrawn(a, x)
-    fast = cupola.compile(a, inputs=[x], weight_precision="int8")
+    # Two tunings need not choose the same kernels.
+    settings = {"inputs": [x], "weight_precision": "int8", "optimization_level": 0}
+    fast = cupola.compile(a, **settings)
     fast.refit(b)
-    assert torch.equal(fast(x), cupola.compile(b, inputs=[x], weight_precision="int8")(x))
+    assert torch.equal(fast(x), cupola.compile(b, **settings)(x))
 
 
 @pytest.mark.gpu
@@ -190,7 +192,7 @@ def test_a_mutable_module_refits_for_weights_and_compiles_for_all_else(device, m
     monkeypatch.setattr(cupola._compile, "compile", lambda *a, **k: compiles.append(1) or compile_(*a, **k))
     model, x = mlp(device), torch.randn(4, 16, device=device)
     model.note = "kept"
-    fast = cupola.MutableTorchTensorRTModule(model, check=False)
+    fast = cupola.MutableTorchTensorRTModule(model, check=False, optimization_level=0)
     assert fast.note == "kept" and fast.state_dict().keys() == model.state_dict().keys() and not compiles
 
     def check(count, x=x):
