@@ -1,6 +1,6 @@
 """Inputs that a model on a GPU takes from the CPU, such as a scalar timestep or a list of lengths."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ def moved(tensors: Sequence[Any], positions: Collection[int], device: torch.devi
     return tuple(tensor.to(device) if index in strays else tensor for index, tensor in enumerate(tensors))
 
 
-def accepting(run: Run, positions: Collection[int], device: torch.device, ports: Sequence[dict[str, Any]]) -> Run:
+def accepting(run: Run, positions: Collection[int], device: torch.device, ports: Sequence[Mapping[str, Any]]) -> Run:
     """`run`, which takes these ports on `device`, for callers who have some of them on the CPU."""
     if not positions or device.type == "cpu":
         return run
@@ -42,7 +42,8 @@ def accepting(run: Run, positions: Collection[int], device: torch.device, ports:
         changed = [index for index in written if used[index] is not tensors[index]]
         for index in changed:
             # The copies would be apart, and so would not see each other's writes.
-            if sum(torch._C._is_alias_of(tensors[index], tensors[other]) for other in among(tensors)) > 1:
+            storage = tensors[index].untyped_storage()._cdata
+            if sum(tensors[other].untyped_storage()._cdata == storage for other in among(tensors)) > 1:
                 raise InvalidArgumentError(
                     f"input '{written[index]}': the model writes to it, so it cannot share memory with another input"
                 )
