@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _compile, _eager, _settings, _trees, _weights
+from cupola import _compile, _eager, _native, _settings, _trees, _weights
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._methods import ModelView
 from cupola._module import CompiledModule
@@ -17,6 +17,8 @@ from cupola._specs import Input
 
 _MOST_ENGINES = 4
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WORDS_AT_ONCE = 1 << 22
+_ODD = 0x2545F4914F6CDD1D
 _MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 
 
@@ -25,11 +27,24 @@ def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sums of the bits along the rows and along the columns, which any real change to a weight moves."""
-    parts = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    bits = parts.reshape(max(parts.shape[:1], default=1) or 1, -1 if parts.numel() else 0).contiguous()
-    bits = bits.view(_BITS[bits.element_size()])
-    return torch.cat([bits.sum(axis, dtype=torch.int32 if bits.element_size() < 8 else None) for axis in (0, 1)])
+    """A hash, on the tensor's device. Plain sums of the bits would miss a change of sign, of scale or of order."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    if flat.is_cpu:
+        digest = _native.digest([flat.view(torch.uint8)] if flat.numel() else [])
+        return torch.tensor(list(digest.encode()), device="cpu")
+    return _mixed_sums(flat)
+
+
+def _mixed_sums(flat: torch.Tensor) -> torch.Tensor:
+    """Each word is scrambled with its position before it is added."""
+    parts = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+    sums = []
+    for words in parts.view(_BITS[parts.element_size()]).split(_WORDS_AT_ONCE):
+        mixed = torch.arange(len(words), device=words.device).mul_(_ODD).add_(words)
+        for _ in range(2):
+            mixed.bitwise_xor_(mixed >> 31).mul_(_ODD)
+        sums.append(mixed.sum())
+    return torch.stack(sums)
 
 
 def _outline(value: Any) -> Any:

@@ -224,6 +224,18 @@ def test_a_mutable_module_refits_for_weights_and_compiles_for_all_else(device, m
     assert torch.equal(fast.compiled(x), fast(x))
 
 
+@pytest.mark.parametrize("change", [torch.neg, lambda w: w * 2, lambda w: w.roll(1, 0)], ids=["sign", "scale", "order"])
+def test_a_mutable_module_sees_changes_that_keep_the_sums_of_the_bits(device, change):
+    model, x = nn.Linear(512, 512).eval().to(device), torch.randn(2, 512, device=device)
+    model.weight.data = torch.eye(512, device=device) + 1
+    fast = cupola.MutableTorchTensorRTModule(model, check=False, optimization_level=0)
+    fast(x)
+    before, after = model.weight.detach().clone(), change(model.weight.detach())
+    fast.weight.data.copy_(after)
+    assert_matches(fast, model, x)
+    assert not torch.equal(*(cupola._mutable._mixed_sums(weight.flatten()) for weight in (before, after)))
+
+
 def test_a_mutable_module_refuses_state_that_it_would_lose():
     with pytest.raises(cupola.UnsupportedError, match="updates a buffer"):
         cupola.MutableTorchTensorRTModule(Counter())(torch.ones(4))
