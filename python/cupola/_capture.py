@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _caches, _detection, _eager, _encoders, _guards, _haste, _recurrent, _trees, logging
+from cupola import _assignments, _caches, _detection, _eager, _encoders, _guards, _haste, _recurrent, _trees, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
@@ -154,6 +154,7 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
     with (
         _ONE_AT_A_TIME,
         _haste.exporting(),
+        _assignments.as_in_eager(model),
         torch.no_grad(),
         torch.autocast(kind, enabled=False),
         _recurrent.whole_layers(),

@@ -30,6 +30,48 @@ def test_each_sequence_has_its_own_state(device):
     assert float(second(x)[0]) == 4
 
 
+def delays(m, x):
+    y, m.older, m.newer = x - m.older, m.newer, x
+    return y
+
+
+def returns_the_old_value(m, x):
+    old, m.older = m.older, x * 2
+    return old, old[:1]
+
+
+def keeps_a_view_of_the_old_value(m, x):
+    old, m.newer = m.newer.view(-1), x * 2
+    y, m.older = x + m.older, old
+    return y
+
+
+def swaps(m, x):
+    m.newer.add_(x)
+    m.older, m.newer = m.newer, m.older
+    return m.newer * 2
+
+
+class Assigns(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.register_buffer("newer", torch.zeros(2))
+        self.register_buffer("older", torch.zeros(2))
+        self.step = step
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("step", [delays, returns_the_old_value, keeps_a_view_of_the_old_value, swaps])
+def test_an_assignment_to_a_buffer_leaves_its_old_tensor_as_it_was(step, is_nested):
+    model = (nn.Sequential(Assigns(step)) if is_nested else Assigns(step)).eval()
+    fast = cupola.compile(model, inputs=[torch.ones(2)], require_full_compilation=True)
+    for x in torch.randn(4, 2):
+        torch.testing.assert_close(fast(x), model(x))
+
+
 class Memory(nn.Module):
     def __init__(self):
         super().__init__()
