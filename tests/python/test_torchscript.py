@@ -77,6 +77,18 @@ def test_each_way_in_gives_one_engine(ir, device):
         fast(torch.randn(10, 16, device=device))
 
 
+def test_profiles_are_tuned_for_and_random_numbers_follow_the_seed():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.rand_like(x)
+
+    ranges = [{"min_shape": (low,), "opt_shape": (best,), "max_shape": (20,)} for low, best in ((1, 1), (8, 12))]
+    fast = cupola.compile(Noisy(), "ts", [cupola.Input(profiles=ranges)], require_full_compilation=True)
+    assert {1, 12} <= set(engines(fast)[0]["sizes"][0]["profiles"])
+    draws = [(torch.manual_seed(seed), fast(torch.zeros(9)))[1] for seed in (1, 1, 2)]
+    assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
+
+
 def test_control_flow_and_nested_inputs_reload_in_a_new_process(device, tmp_path):
     a, b = torch.rand(3, 16, device=device), torch.randn(3, 16, device=device)
     model = Winding().eval().to(device)
