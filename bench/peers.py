@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import io
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ Function = Callable[..., Any]
 class Peer:
     devices: tuple[str, ...]
     prepare: Callable[[torch.nn.Module, Buffers], Function]
-    in_graph: bool = False
+    in_graph: bool = False  # on a GPU
     # Takes minutes to prepare, so all cases do that side by side, and last.
     slow: bool = False
     needs: str = "torch"
@@ -53,7 +54,9 @@ def _inductor(model: torch.nn.Module, buffers: Buffers) -> Function:
     from torch._inductor import config
 
     config.freezing = True
-    compiled = torch.compile(model, mode="max-autotune-no-cudagraphs", dynamic=False)
+    # On a CPU, max-autotune compiles several C++ templates for each product, which takes minutes a model.
+    mode = "max-autotune-no-cudagraphs" if buffers[0][0].is_cuda else None
+    compiled = torch.compile(model, mode=mode, dynamic=False)
     compiled(*buffers[0])
     return compiled
 
@@ -69,10 +72,40 @@ def _torchscript(model: torch.nn.Module, buffers: Buffers) -> Function:
     return frozen
 
 
+def _onnx_of(model: torch.nn.Module, buffers: Buffers) -> bytes:
+    file: Any = io.BytesIO()
+    torch.onnx.export(model, buffers[0], file, input_names=["input"], opset_version=20, dynamo=False)
+    return bytes(file.getvalue())
+
+
+def _on_arrays(run: Callable[[Any], Any], buffers: Buffers) -> Function:
+    """Each input is laid out beforehand as ONNX wants it, so that the peer pays for no copy."""
+    arrays = {id(tensor): tensor.contiguous().numpy() for (tensor,) in buffers}
+    return lambda tensor: run(arrays[id(tensor)])
+
+
+def _onnxruntime(model: torch.nn.Module, buffers: Buffers) -> Function:
+    onnxruntime = importlib.import_module("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(_onnx_of(model, buffers), options, ["CPUExecutionProvider"])
+    return _on_arrays(lambda array: session.run(None, {"input": array}), buffers)
+
+
+def _openvino(model: torch.nn.Module, buffers: Buffers) -> Function:
+    core = importlib.import_module("openvino").Core()
+    # Left to itself, it computes in bfloat16 where the processor can.
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = core.compile_model(core.read_model(_onnx_of(model, buffers)), "CPU", options).create_infer_request()
+    return _on_arrays(lambda array: request.infer([array], share_inputs=True, share_outputs=True), buffers)
+
+
 PEERS = {
     "eager": Peer(("cpu", "cuda"), _eager),
     "eager-graph": Peer(("cuda",), _eager, in_graph=True),
-    "inductor": Peer(("cuda",), _inductor, in_graph=True, slow=True),
+    "inductor": Peer(("cpu", "cuda"), _inductor, in_graph=True, slow=True),
     "tensorrt": Peer(("cuda",), _tensorrt, in_graph=True, slow=True, needs="torch_tensorrt"),
     "torchscript": Peer(("cpu",), _torchscript, slow=True),
+    "onnxruntime": Peer(("cpu",), _onnxruntime, slow=True, needs="onnxruntime"),
+    "openvino": Peer(("cpu",), _openvino, slow=True, needs="openvino"),
 }

@@ -137,7 +137,7 @@ class Measurement:
             return
         entry = self.result["peers"][name]
         with self.recording(entry, "timing"):
-            function = graphed(function, self.buffers) if PEERS[name].in_graph else function
+            function = graphed(function, self.buffers) if PEERS[name].in_graph and self.device == "cuda" else function
             entry |= timing.latency(function, self.buffers, self.device, self.options.calls)
 
     def profile(self) -> None:

@@ -124,6 +124,12 @@ NARROW = tuple(
     for case in LARGE
     for name, dtype in (("int8", torch.int8), ("fp8", torch.float8_e4m3fn))
 )
+CPU = (
+    *BATCH_ONE,
+    Case("mobilenet-1", _vision("mobilenet_v3_large"), (1, 3, 224, 224)),
+    Case("efficientnet-1", _vision("efficientnet_b0"), (1, 3, 224, 224)),
+    Case("googlenet-1", _vision("googlenet"), (1, 3, 224, 224)),
+)
 # Other families at odd sizes. They show whether speed carries over, so nothing is tuned against them.
 HELD_OUT = (
     Case("vgg-3", _vision("vgg11_bn"), (3, 3, 300, 500)),
@@ -183,5 +189,13 @@ SMALL = (
 # With these weights the accuracy rule never allows more in float16, and dropping any one block costs more.
 LOOSEST_FLOAT16_BOUND = 0.03
 
-SUITES = {"batch-one": BATCH_ONE, "large": LARGE, "narrow": NARROW, "held-out": HELD_OUT, "others": OTHERS, "small": SMALL}
+SUITES = {
+    "batch-one": BATCH_ONE,
+    "large": LARGE,
+    "cpu": CPU,
+    "narrow": NARROW,
+    "held-out": HELD_OUT,
+    "others": OTHERS,
+    "small": SMALL,
+}
 CASES = {case.name: case for suite in SUITES.values() for case in suite}
