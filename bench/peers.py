@@ -74,7 +74,9 @@ def _torchscript(model: torch.nn.Module, buffers: Buffers) -> Function:
 
 def _onnx_of(model: torch.nn.Module, buffers: Buffers) -> bytes:
     file: Any = io.BytesIO()
-    torch.onnx.export(model, buffers[0], file, input_names=["input"], opset_version=20, dynamo=False)
+    # The exporter passes every default by position, which Transformers' models refuse unless they are wrapped.
+    wrapped = torch.nn.Sequential(model).eval()
+    torch.onnx.export(wrapped, buffers[0], file, input_names=["input"], opset_version=20, dynamo=False)
     return bytes(file.getvalue())
 
 

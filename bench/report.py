@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
-# Shown beside the others, but speed-ups are against PyTorch's own best.
+# Shown beside the others, but left out of speed-ups.
 _NOT_PYTORCH = "tensorrt"
 
 

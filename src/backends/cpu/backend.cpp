@@ -8,6 +8,7 @@
 
 #include "backends/cpu/kernel.hpp"
 #include "backends/cpu/plugin_kernel.hpp"
+#include "backends/cpu/winograd.hpp"
 #include "ir/error.hpp"
 #include "platform/pages.hpp"
 #include "platform/parallel.hpp"
@@ -117,8 +118,8 @@ class CpuBackend final : public Backend {
   bool is_asynchronous() const override { return false; }
   bool uses_host_memory() const override { return true; }
 
-  // Each kind of group has one kernel, which adapts to its sizes, so there is nothing to time.
-  std::vector<Tactic> tactics(const Group& group, Sizes /*hints*/) override {
+  // Each kind of group has one kernel, which adapts to its sizes, and only Winograd's method competes with it.
+  std::vector<Tactic> tactics(const Group& group, Sizes hints) override {
     const auto plain = [&group](const char* name, PlainKernel::MakeJob make_job) -> std::vector<Tactic> {
       return {{name, [&group, make_job] { return std::make_shared<PlainKernel>(group, make_job); }}};
     };
@@ -129,10 +130,13 @@ class CpuBackend final : public Backend {
     if (std::holds_alternative<PluginCore>(group.core)) return {plugin_tactic(group)};
     const bool in_floats =
         is_narrow(group) || compute_type(group.slots[operands_of(group.core)[0]->slot].dtype) == DType::F32;
-    return {{in_floats ? "packed" : "loops", [&group, in_floats]() -> std::shared_ptr<const Kernel> {
-               if (auto kernel = in_floats ? make_product_kernel(group) : nullptr) return kernel;
-               return std::make_shared<PlainKernel>(as_loops(group), make_loop_job);
-             }}};
+    std::vector<Tactic> tactics = {
+        {in_floats ? "packed" : "loops", [&group, in_floats]() -> std::shared_ptr<const Kernel> {
+           if (auto kernel = in_floats ? make_product_kernel(group) : nullptr) return kernel;
+           return std::make_shared<PlainKernel>(as_loops(group), make_loop_job);
+         }}};
+    if (auto winograd = winograd_tactic(group, hints)) tactics.push_back(std::move(*winograd));
+    return tactics;
   }
 
   std::unique_ptr<Queue> make_queue() override { return std::make_unique<CpuQueue>(); }

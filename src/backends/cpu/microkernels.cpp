@@ -50,6 +50,24 @@ struct Totals {
   }
 };
 
+// Steps [first, last) of one run of each row.
+template <int kRows, int kVectors>
+HWY_INLINE void add_products(Totals<kRows, kVectors>& totals, const float* const (&runs)[kRows], int64_t first,
+                             int64_t last, const float*& panel, const std::byte*& upcoming, int64_t upcoming_step) {
+  for (int64_t k = first; k < last; ++k, panel += kVectors * kLanes, upcoming += upcoming_step) {
+    hwy::Prefetch(upcoming);
+    Vector weights[kVectors];
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) {
+      const Vector x = splat(runs[r][k]);
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) totals.at[r][v] = hn::MulAdd(x, weights[v], totals.at[r][v]);
+    }
+  }
+}
+
 template <int kRows, int kVectors>
 struct Dense {
   static void run(const ProductTile& tile) {
@@ -61,20 +79,36 @@ struct Dense {
       const float* runs[kRows];
       HWY_UNROLL(8)
       for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
-      for (int64_t k = 0; k < depth; ++k, panel += kVectors * kLanes, upcoming += upcoming_step) {
-        hwy::Prefetch(upcoming);
-        Vector weights[kVectors];
-        HWY_UNROLL(8)
-        for (int v = 0; v < kVectors; ++v) weights[v] = load(panel + v * kLanes);
-        HWY_UNROLL(8)
-        for (int r = 0; r < kRows; ++r) {
-          const Vector x = splat(runs[r][k]);
-          HWY_UNROLL(8)
-          for (int v = 0; v < kVectors; ++v) totals.at[r][v] = hn::MulAdd(x, weights[v], totals.at[r][v]);
-        }
-      }
+      add_products(totals, runs, 0, depth, panel, upcoming, upcoming_step);
     }
     totals.write(tile.result, tile.result_stride, tile.accumulate);
+  }
+};
+
+template <int kRows, int kVectors>
+struct InPieces {
+  static void run(const ProductTile& tile) {
+    constexpr int64_t kPiece = 16, kWidth = kVectors * kLanes;
+    const float* panel = tile.panel;
+    const std::byte* upcoming = tile.upcoming;
+    const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
+    const float* runs[kRows];
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride] + tile.run_offset;
+    // The pieces are added to each other before they meet an earlier tile's result.
+    HWY_ALIGN float own[kRows * kWidth];
+    float* const sums = tile.accumulate ? own : tile.result;
+    const int64_t stride = tile.accumulate ? kWidth : tile.result_stride;
+    for (int64_t k = 0; k < depth; k += kPiece) {
+      Totals<kRows, kVectors> totals;
+      add_products(totals, runs, k, std::min(k + kPiece, depth), panel, upcoming, upcoming_step);
+      totals.write(sums, stride, k > 0);
+    }
+    for (int r = 0; r < kRows && sums == own; ++r) {
+      float* out = tile.result + r * tile.result_stride;
+      HWY_UNROLL(8)
+      for (int64_t c = 0; c < kWidth; c += kLanes) store(hn::Add(load(out + c), load(own + r * kWidth + c)), out + c);
+    }
   }
 };
 
@@ -181,8 +215,8 @@ float softmax_step(float* scores, int64_t count, float& greatest, float& sum) {
 }  // namespace
 
 const Microkernels* microkernel_table() {
-  static const Microkernels table = {kLanes,       kPanelVectors * kLanes, run_tile<Dense>,      run_tile<Depthwise>,
-                                     softmax_step, run_tile<Int8Weights>,  run_tile<Int4Weights>};
+  static const Microkernels table = {kLanes,       kPanelVectors * kLanes, run_tile<Dense>,       run_tile<Depthwise>,
+                                     softmax_step, run_tile<Int8Weights>,  run_tile<Int4Weights>, run_tile<InPieces>};
   return &table;
 }
 

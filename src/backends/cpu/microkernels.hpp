@@ -43,6 +43,8 @@ struct Microkernels {
   // As `multiply` with one tap, where the panel has four signed bytes, or eight nibbles, in the place of each float.
   void (*multiply_int8)(const ProductTile& tile);
   void (*multiply_int4)(const ProductTile& tile);
+  // As `multiply` with one tap and some depth, but in short sums, which round less.
+  void (*multiply_in_pieces)(const ProductTile& tile);
   int64_t depth_per_word = 1;  // the floats of a run for each row of the panel, in `multiply`
 
   // Packed weights are one panel after another, each [depth, width]. Only the last may be narrower.

@@ -102,6 +102,43 @@ Product describe_product(const Group& group, Sizes sizes) {
   return product;
 }
 
+bool has_packable_weights(const Group& group) {
+  const auto operands = operands_of(group.core);
+  const Operand& weights = *operands[1];
+  const auto loads_weights = [&](const Instruction& instruction) { return instruction.slot == weights.slot; };
+  const bool has_other_use =
+      operands[0]->slot == weights.slot || std::ranges::any_of(group.program.code, loads_weights);
+  return group.slots[weights.slot].constant && !has_other_use &&
+         std::ranges::all_of(weights.shape, &Expr::is_constant) &&
+         std::ranges::all_of(weights.strides, &Expr::is_constant) && weights.offset.is_constant();
+}
+
+void pack_weights(const Microkernels& kernels, const Window& weights, const void* slot, float* packed) {
+  const int64_t columns = weights.shape[1], depth = weights.shape[2];
+  const int64_t panels = divide_up(columns, kernels.panel_columns);
+  parallel_runs(weights.shape[0] * panels, 4 * depth * kernels.panel_columns, [&](int64_t first, int64_t last, int) {
+    for (int64_t i = first; i < last; ++i) {
+      const int64_t part = i / panels, start = weights.offset + part * weights.strides[0];
+      void* data = Block{const_cast<void*>(slot)}.from(0, start, size_of(weights.dtype)).data;
+      pack_panel(kernels, {data, weights.strides[2], weights.strides[1]}, weights.dtype, depth, columns,
+                 i % panels * kernels.panel_columns, packed + part * kernels.packed_count(depth, columns));
+    }
+  });
+}
+
+void find_patch(const Product& product, const Call& call, const float* zeros, int64_t image, int64_t y, int64_t x,
+                int64_t lines, int64_t width, const float** pixels) {
+  const SlidingAxis down = product.axes[2], across = product.axes[3];
+  const auto* input = static_cast<const float*>(call.slots[product.input.slot]);
+  const int64_t start = product.input.offset + image * product.axes[0].memory_stride;
+  const int64_t top = y * down.stride - down.pad, left = x * across.stride - across.pad;
+  for (y = top; y < top + lines; ++y) {
+    const int64_t line = start + y * down.memory_stride, inputs = y >= 0 && y < down.inputs ? across.inputs : 0;
+    for (x = left; x < left + width; ++x)
+      *pixels++ = x >= 0 && x < inputs ? input + (line + x * across.memory_stride) : zeros;
+  }
+}
+
 RunFinder::RunFinder(const Product& product) : axes_(product.axes), tap_offsets_{0} {
   for (const SlidingAxis& axis : axes_) {
     std::vector<int64_t> offsets;

@@ -34,11 +34,25 @@ struct Product {
 
   int64_t rows() const { return axes[0].outputs * axes[1].outputs * axes[2].outputs * axes[3].outputs; }
   int64_t taps() const { return axes[1].taps * axes[2].taps * axes[3].taps; }
+  // A filter without gaps slides over two axes of an input that is read in place.
+  bool is_plain_image() const {
+    return !staged && axes[1].taps == 1 && axes[1].inputs == 1 && axes[1].outputs == 1 && axes[1].pad == 0 &&
+           axes[2].dilation == 1 && axes[3].dilation == 1;
+  }
 };
 
 Product describe_product(const Group& group, Sizes sizes);
 // The shape of the weights alone, which needs no sizes where they are constant.
 Window weights_of(const Group& group, Sizes sizes);
+// Whether the weights are constant and have no other use, so that a kernel may have them rearranged.
+bool has_packable_weights(const Group& group);
+void pack_weights(const Microkernels& kernels, const Window& weights, const void* slot, float* packed);
+
+// For a plain image: fills pixels[lines][width], from the first tap of the result at (y, x). Padding gets `zeros`.
+void find_patch(const Product& product, const Call& call, const float* zeros, int64_t image, int64_t y, int64_t x,
+                int64_t lines, int64_t width, const float** pixels);
+// For packed weights. Null unless it is a depthwise filter of a common width on a plain image.
+std::unique_ptr<Job> make_depthwise_job(const Group& group, Sizes sizes);
 
 // Finds the runs that make up rows of a product.
 class RunFinder {

@@ -1,9 +1,10 @@
 // Runs a Product on the microkernels, a block at a time, and its epilogue on each strip while that is in cache.
 #include <algorithm>
+#include <array>
 #include <cstring>
 
+#include "backends/cpu/epilogue.hpp"
 #include "backends/cpu/narrow_product.hpp"
-#include "backends/cpu/tile_program.hpp"
 #include "ir/error.hpp"
 #include "platform/parallel.hpp"
 
@@ -15,22 +16,9 @@ constexpr int64_t kWeightBlockFloats = 48 * 1024;
 // It alone decides the order of each sum, so results do not depend on the number of threads.
 constexpr int64_t kDepthBlock = 768;
 constexpr int64_t kMostBlockRows = 48 * kTileRows;
-constexpr int64_t kMostBlockColumns = 256;
+constexpr int64_t kMostBlockColumns = 256, kMostPanels = kMostBlockColumns / 2;
 constexpr int64_t kStripFloats = 3072;
 constexpr int64_t kLeastBlockWork = 1 << 19;  // multiplications; a few microseconds
-
-void pack_weights(const Microkernels& kernels, const Window& weights, const void* slot, float* packed) {
-  const int64_t columns = weights.shape[1], depth = weights.shape[2];
-  const int64_t panels = divide_up(columns, kernels.panel_columns);
-  parallel_runs(weights.shape[0] * panels, 4 * depth * kernels.panel_columns, [&](int64_t first, int64_t last, int) {
-    for (int64_t i = first; i < last; ++i) {
-      const int64_t part = i / panels, start = weights.offset + part * weights.strides[0];
-      void* data = Block{const_cast<void*>(slot)}.from(0, start, size_of(weights.dtype)).data;
-      pack_panel(kernels, {data, weights.strides[2], weights.strides[1]}, weights.dtype, depth, columns,
-                 i % panels * kernels.panel_columns, packed + part * kernels.packed_count(depth, columns));
-    }
-  });
-}
 
 size_t packed_bytes(const Microkernels& kernels, const Window& weights) {
   return weights.shape[0] * kernels.packed_count(weights.shape[2], weights.shape[1]) * sizeof(float);
@@ -86,10 +74,10 @@ class ProductJob final : public Job {
         depth_blocks_(split_depth(taps_, product_.depth, kernels_.depth_per_word > 1 ? kWeightGroup : 1)),
         zeros_(product_.depthwise ? product_.columns : product_.depth) {
     choose_blocks();
-    epilogue_ = compile_tiles(with_sizes(group.program, sizes), group.slots, {0, 1, strip_rows_, block_columns_});
+    epilogue_ = Epilogue(group, sizes, strip_rows_, block_columns_);
     if (product_.staged) staging_ = make_copy_job(*product_.staged, product_.input);
     Layout layout;
-    layout.reserve(epilogue_.scratch_bytes);
+    layout.reserve(epilogue_.scratch_bytes());
     runs_offset_ = layout.reserve(block_rows_ * taps_ * sizeof(float*));
     totals_offset_ =
         layout.reserve((depth_blocks_.size() > 1 ? block_rows_ : strip_rows_) * block_columns_ * sizeof(float));
@@ -196,7 +184,10 @@ class ProductJob final : public Job {
     auto* runs = reinterpret_cast<const float**>(scratch + runs_offset_);
     auto* totals = reinterpret_cast<float*>(scratch + totals_offset_);
     if (find_runs) finder_.find(input + at.part * product_.part_input_step, zeros_.data(), at.row, at.rows, runs);
-    TileRunner epilogue(epilogue_, call, scratch);
+    Epilogue::Runner epilogue(epilogue_, call, scratch);
+    const int64_t panel_rows = taps_ * product_.depth / kernels_.depth_per_word;
+    const int64_t first_row = at.part * product_.part_row_step + at.row;
+    const int64_t first_column = at.part * product_.part_column_step + at.column;
     const auto multiply = product_.depthwise ? kernels_.multiply_depthwise : kernels_.multiply;
     const int64_t stride = round_up(at.columns, kernels_.lanes), panel = kernels_.panel_columns;
     // Between them, the tiles of a panel fetch the panel that will take its place, at most a cache line in each step.
@@ -205,7 +196,12 @@ class ProductJob final : public Job {
     for (size_t d = 0; d < depth_blocks_.size(); ++d) {
       const DepthBlock& depth = depth_blocks_[d];
       const bool last = d + 1 == depth_blocks_.size();
-      const float* panels = panel_at(weights, at.part, at.column, depth);
+      // Tiles can be so small that a division for each would show.
+      std::array<const float*, kMostPanels> panels, extras;
+      for (int64_t i = 0; i * panel < at.columns; ++i) {
+        panels[i] = panel_at(weights, at.part, at.column + i * panel, depth);
+        extras[i] = extra_at(call, weights, at.column + i * panel, depth);
+      }
       const float* upcoming = last ? panel_at(weights, next.part, next.column, depth_blocks_[0])
                                    : panel_at(weights, at.part, at.column, depth_blocks_[d + 1]);
       ProductTile tile{.runs_stride = taps_, .taps = depth.taps, .depth = depth.depth, .result_stride = stride};
@@ -215,25 +211,25 @@ class ProductJob final : public Job {
       for (int64_t strip = 0; strip < at.rows; strip += strip_rows_) {
         const int64_t rows = std::min(strip_rows_, at.rows - strip);
         float* strip_totals = totals + (depth_blocks_.size() > 1 ? strip * stride : 0);
-        for (int64_t c = 0; c < at.columns; c += panel) {
+        for (int64_t i = 0, c = 0; c < at.columns; ++i, c += panel) {
           tile.columns = std::min(panel, at.columns - c);
-          tile.panel = c == 0 ? panels : panel_at(weights, at.part, at.column + c, depth);
-          tile.extra = extra_at(call, weights, at.column + c, depth);
+          tile.panel = panels[i];
+          tile.extra = extras[i];
           tile.run_offset = product_.depthwise ? at.column + c : depth.offset;
           for (int64_t r = 0; r < rows; r += tile.rows) {
             // Two middling tiles keep the multipliers busier than a full one and a sliver.
             tile.rows = rows - r <= kTileRows ? rows - r : std::min(kTileRows, (rows - r + 1) / 2);
             tile.runs = runs + (strip + r) * taps_ + depth.tap;
             tile.result = strip_totals + r * stride + c;
-            tile.upcoming =
-                reinterpret_cast<const std::byte*>(upcoming + c * taps_ * product_.depth / kernels_.depth_per_word) +
-                divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
+            tile.upcoming = reinterpret_cast<const std::byte*>(upcoming + c * panel_rows) +
+                            divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
             multiply(tile);
+            if (last && epilogue_.takes_one_pass())
+              epilogue.run({tile.result, stride}, first_row + strip + r, tile.rows, first_column + c, tile.columns);
           }
         }
-        if (!last) continue;
-        epilogue.run_epilogue({strip_totals, stride}, at.part * product_.part_row_step + at.row + strip, rows,
-                              at.part * product_.part_column_step + at.column, at.columns);
+        if (last && !epilogue_.takes_one_pass())
+          epilogue.run({strip_totals, stride}, first_row + strip, rows, first_column, at.columns);
       }
     }
   }
@@ -250,7 +246,7 @@ class ProductJob final : public Job {
   std::vector<float> zeros_;
   int64_t row_blocks_ = 1, column_blocks_ = 1;
   int64_t block_rows_ = 0, block_columns_ = 0, strip_rows_ = 0;  // the most that any has
-  TileProgram epilogue_;
+  Epilogue epilogue_;
   std::unique_ptr<Job> staging_;
   size_t runs_offset_ = 0, totals_offset_ = 0, scratch_bytes_ = 0;
 };
@@ -258,14 +254,7 @@ class ProductJob final : public Job {
 class ProductKernel final : public CpuKernel {
  public:
   explicit ProductKernel(Group group) : group_(std::move(group)), form_{microkernels(), group_} {
-    const auto operands = operands_of(group_.core);
-    const Operand& weights = *operands[1];
-    const auto loads_weights = [&](const Instruction& instruction) { return instruction.slot == weights.slot; };
-    const bool has_other_use =
-        operands[0]->slot == weights.slot || std::ranges::any_of(group_.program.code, loads_weights);
-    if (group_.slots[weights.slot].constant && !has_other_use &&
-        std::ranges::all_of(weights.shape, &Expr::is_constant) &&
-        std::ranges::all_of(weights.strides, &Expr::is_constant) && weights.offset.is_constant()) {
+    if (has_packable_weights(group_)) {
       form_ = narrow_form(group_).value_or(form_);
       constant_weights_ = weights_of(form_.operands, {});
     }
@@ -289,6 +278,7 @@ class ProductKernel final : public CpuKernel {
   }
 
   std::unique_ptr<Job> bind(Sizes sizes) const override {
+    if (auto job = constant_weights_ && !is_narrow(group_) ? make_depthwise_job(group_, sizes) : nullptr) return job;
     return std::make_unique<ProductJob>(form_, group_, sizes, constant_weights_.has_value());
   }
 

@@ -58,6 +58,7 @@ class LoopJob final : public Job {
 
 std::unique_ptr<Job> make_loop_job(const Group& group, Sizes sizes) {
   Program program = with_sizes(group.program, sizes);
+  if (auto pooling = make_pooling_job(program, group.slots)) return pooling;
   merge_axes(program);
   return std::make_unique<LoopJob>(program, group.slots);
 }

@@ -79,6 +79,8 @@ HWY_INLINE Vector polynomial(Vector x, float first, float second, float third, R
 }
 
 // These leave a NaN as it is.
+HWY_INLINE Vector min_of(Vector a, Vector b) { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); }
+HWY_INLINE Vector max_of(Vector a, Vector b) { return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b); }
 HWY_INLINE Vector at_most(Vector x, float limit) { return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x); }
 HWY_INLINE Vector at_least(Vector x, float limit) { return hn::IfThenElse(hn::Lt(x, splat(limit)), splat(limit), x); }
 

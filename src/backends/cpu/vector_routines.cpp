@@ -27,8 +27,6 @@ HWY_INLINE Vector sum_of(Vector a, Vector b) { return hn::Add(a, b); }
 HWY_INLINE Vector difference_of(Vector a, Vector b) { return hn::Sub(a, b); }
 HWY_INLINE Vector product_of(Vector a, Vector b) { return hn::Mul(a, b); }
 HWY_INLINE Vector quotient_of(Vector a, Vector b) { return hn::Div(a, b); }
-HWY_INLINE Vector min_of(Vector a, Vector b) { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); }
-HWY_INLINE Vector max_of(Vector a, Vector b) { return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b); }
 // Highway's one-lane fallback only approximates these, so it leaves them to <cmath>.
 #if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
 HWY_INLINE Vector floor_of(Vector x) { return hn::Floor(x); }

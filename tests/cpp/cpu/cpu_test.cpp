@@ -53,8 +53,10 @@ std::vector<Step> with_waves_reversed(std::vector<Step> steps) {
   return steps;
 }
 
-// Runs each step apart, on poisoned memory and with guard bytes after every slot.
-std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes) {
+// Runs each step apart, on poisoned memory and with guard bytes after every slot. The last tactic is Winograd's
+// method wherever that is offered.
+std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes,
+                                bool last_tactic = false) {
   const Schedule schedule = fuse(graph, kWholeSteps);
   std::vector<Tensor> buffers, outputs(graph.outputs.size());
   for (const Buffer& buffer : schedule.buffers) {
@@ -73,7 +75,8 @@ std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& i
     if (is_empty(step.group, sizes)) continue;
     SlotContents before;
     for (const int buffer : step.buffers) before.push_back(buffers[buffer]);
-    const auto kernel = backend->tactics(step.group, sizes).front().build();
+    const std::vector<Tactic> tactics = backend->tactics(step.group, sizes);
+    const auto kernel = (last_tactic ? tactics.back() : tactics.front()).build();
     const SlotContents after = StepRunner(schedule, step, *backend, *queue, sizes).run(kernel, before);
     for (size_t slot = 0; slot < after.size(); ++slot) {
       if (step.group.slots[slot].written) buffers[step.buffers[slot]] = after[slot];
@@ -109,10 +112,11 @@ void compare(const std::vector<Tensor>& expected, const std::vector<Tensor>& act
   }
 }
 
-void check(const Model& model, double tolerance) {
+void check(const Model& model, double tolerance, bool last_tactic = false) {
   for (const std::vector<int64_t>& sizes : model.runs) {
     const std::vector<Tensor> inputs = inputs_of(model, sizes), expected = evaluate_plainly(model.graph, inputs, sizes);
-    for_each_instruction_set([&] { compare(expected, run_guarded(model.graph, inputs, sizes), sizes, tolerance); });
+    for_each_instruction_set(
+        [&] { compare(expected, run_guarded(model.graph, inputs, sizes, last_tactic), sizes, tolerance); });
   }
 }
 
@@ -173,6 +177,59 @@ TEST(Cpu, AnExcitationOfNoPixelsStillGivesItsSums) {
   model.output(matmul(rows, model.weight(DType::F32, {1, 3, 8})));
   model.output(matmul(sums, model.weight(DType::F32, {1, 3, 8})));
   check(model, 2e-6);
+}
+
+TEST(Cpu, WinogradIsAccurateAndSpreadsNoInfinity) {
+  struct Layer {
+    std::string tactic;
+    int64_t images, height, width, channels, columns, pad;
+  };
+  for (const Layer& layer :
+       {Layer{"winograd 4x4", 2, 13, 35, 19, 70, 1}, Layer{"winograd 2x2", 1, 7, 8, 133, 100, 1},
+        Layer{"winograd 4x4", 3, 25, 22, 16, 16, 0}, Layer{"winograd 4x4", 1, 14, 14, 32, 32, 2}}) {
+    for (const Values& values : {Values{}, Values{-1, 1, {double{INFINITY}}}, Values{-1, 1, {0.0, double{NAN}}}}) {
+      Model model;
+      const Expr width = model.size({layer.width, 3});
+      const Value x = model.input(DType::F32, {layer.images, layer.height, width, layer.channels}, values);
+      const Value y = conv(x, model.weight(DType::F32, {layer.columns, 3, 3, layer.channels}),
+                           {{1, 1}, {1, 1}, {layer.pad, layer.pad}, {1, layer.pad}});
+      // One ending that takes one pass, and one for the interpreter.
+      model.output(layer.pad == 1 ? y + model.constant(DType::F32, {layer.columns}) : -y);
+      EXPECT_EQ(cpu::make_backend()->tactics(fuse(model.graph).steps[0].group, model.runs[0]).back().name,
+                layer.tactic);
+      check(model, 2e-6, /*last_tactic=*/true);
+    }
+  }
+}
+
+TEST(Cpu, SlidingFiltersEndingsAndPoolingMatchPlainEvaluation) {
+  const auto number = [](Value x, double value) { return fill_like(x, value); };
+  const auto clip = [&](Value x) { return apply(Op::Min, {apply(Op::Max, {x, number(x, 0)}), number(x, 6)}); };
+  const std::vector<std::function<Value(Value)>> endings = {
+      clip,
+      [&](Value x) {
+        return apply(Op::Max, {number(x, -0.5), x});
+      },
+      [&](Value x) { return x * (clip(x + number(x, 3)) * number(x, 1.0 / 6)); },
+      [&](Value x) { return x * (clip(x + number(x, 2)) * number(x, 1.0 / 6)); },
+      [](Value x) { return apply(Op::Sigmoid, {x}) * x; },
+      [](Value x) { return apply(Op::Gelu, {x}); }};
+  for (int64_t i = 0; i < std::ssize(endings); ++i) {
+    Model model;
+    const int64_t taps = 3 + i / 2 * 2, stride = 1 + i % 2, channels = i == 0 ? 300 : 21, pad = taps / 2;
+    const Value x = model.input(DType::F32, {2, 3 + 6 * i, i == 1 ? 231 : 9 + i, channels}, {-9, 9, {double{NAN}}});
+    Value y =
+        conv(x, model.weight(DType::F32, {channels, 3, taps, 1}), {{2, stride}, {1, 1}, {1, pad}, {0, pad}, channels});
+    y = endings[i](y + model.constant(DType::F32, {channels}) + model.input(DType::F32, y.shape()));
+    model.output(y);
+    // Windows that repeat the edge, as max pooling's do.
+    const Shape windows = {2, x.size(1), x.size(2), channels, 3, 2};
+    const IndexMap at = axes_of(windows);
+    const IndexMap taken = {at[0], min(max(at[1] + at[4] - 1, 0), x.size(1) - 1), min(at[2] + at[5], x.size(2) - 1),
+                            at[3]};
+    model.output(reduce(Op::Max, view(x, windows, taken), {4, 5}));
+    check(model, 2e-6);
+  }
 }
 
 TEST(Cpu, ResultsDoNotDependOnTheThreads) {

@@ -1,0 +1,55 @@
+// The inner loops of common endings, sliding depthwise filters, Winograd's transforms and pooling.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cpu/routines.hpp"
+
+namespace cupola::cpu {
+
+enum class Activation : uint8_t { None, Floor, Clamp, HardSwish, Silu, Gelu };
+
+// result = activation((sums + addends[0]) + addends[1]). All columns are contiguous, and `sums` has whole vectors.
+struct EndingTile {
+  Block result, sums, addends[2];
+  float low, high;  // for Floor and Clamp
+  int64_t rows, columns;
+};
+
+constexpr int64_t kSlideOutputs = 7;
+
+// kSlideOutputs neighbouring results of a depthwise filter, for one panel of channels.
+struct Slide {
+  const float* const* pixels;  // pixels[line * line_stride + x], from the first result's first tap
+  int64_t line_stride, lines;
+  int64_t channel, channels;
+  const float* panel;  // [taps, channels rounded up to whole vectors]
+  float* result;       // has room for whole vectors
+  int64_t result_stride;
+};
+
+// Winograd's F(m x m, 3 x 3) works on squares of (m + 2)^2 "positions", and interpolates at these points and infinity.
+// Those for m = 4 are exact in binary, and lose less accuracy than the usual 1 and 2.
+constexpr float kNearPoint = 0.625f, kFarPoint = 1.5f;
+
+struct WinogradTransforms {
+  // Writes whole vectors to positions[position * stride + channel].
+  void (*input)(const float* const* pixels, int64_t channels, float* positions, int64_t stride);
+  // Writes whole vectors to pixels[y * line_stride + x * pixel_stride + column]. False unless all are finite.
+  bool (*output)(const float* positions, int64_t stride, int64_t columns, float* pixels, int64_t line_stride,
+                 int64_t pixel_stride);
+};
+
+struct LayerKernels {
+  using Finish = void (*)(const EndingTile& tile);
+  using RunSlide = void (*)(const Slide& slide);
+
+  Finish (*ending)(Activation activation, int addends);
+  RunSlide (*slide)(int64_t taps, int64_t stride);  // of one line of the filter; null for most
+  WinogradTransforms two_by_two, four_by_four;
+  // result[c] = the greatest of input[offsets[tap] + c], or a NaN that is among them.
+  void (*greatest)(const float* input, const int64_t* offsets, int64_t taps, int64_t channels, float* result);
+};
+const LayerKernels& layer_kernels();
+
+}  // namespace cupola::cpu
