@@ -32,6 +32,7 @@ def test_the_examples_of_the_move_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(BUILD / "bin"), os.pathsep)
     exec(blocks["python"], names := {})
+    cupola._jit.trace(names["model"], names["x"]).save("model.ts")
     execute("sh", "-e", "-c", blocks["sh"].strip() + " --disable-tf32")
     for result in (names["y"], names["z"], cupola.load("command.ts", "cpu")(names["x"])):
         assert_matches(lambda _, result=result: result, names["model"], names["x"])
