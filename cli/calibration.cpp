@@ -56,8 +56,11 @@ void add_batch(const Settings& settings, std::vector<HostTensor>& tensors) {
 }  // namespace
 
 void add_calibration_data(Arguments& arguments) {
+  const nlohmann::json cache = nlohmann::json::parse(arguments.settings.get("calibration_cache_file"));
+  if (cache.is_string()) require_different(cache.get<std::string>(), arguments.output);
   std::vector<std::string> names;
   for (const std::string& file : arguments.calibration_files) {
+    require_different(file, arguments.output);
     std::vector<HostTensor> tensors = read_tensors(path_from_utf8(file));
     if (tensors.size() > 1) {
       if (names.empty()) names = input_names(arguments);

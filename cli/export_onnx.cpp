@@ -22,6 +22,11 @@ void export_onnx(Arguments& arguments) {
     export_onnx(Program::load(arguments.file), arguments.output, options, names);
   } else {
     if (!arguments.specs.empty()) fail("input specs apply to a .pt2 file, not to an engine");
+    bool lowers = !arguments.calibration_files.empty();
+    for (const char* name : {"enabled_precisions", "weight_precision", "accuracy_budget", "calibration_cache_file"}) {
+      lowers |= arguments.settings.get(name) != Settings().get(name);
+    }
+    if (lowers) fail("an engine has its precision already: export the .pt2 file to change it");
     // Only its graph is wanted.
     arguments.settings.set("backend", "cpu").set("optimization_level", "0");
     export_onnx(Engine::load(arguments.file, arguments.settings), arguments.output, names);
