@@ -118,8 +118,8 @@ void configure(nvinfer1::IBuilderConfig& config, const nvinfer1::IBuilder& build
   require_dla_core(*options.dla_core, builder.getNbDLACores());
   config.setDefaultDeviceType(nvinfer1::DeviceType::kDLA);
   config.setDLACore(*options.dla_core);
-#if NV_TENSORRT_MAJOR == 10 && NV_TENSORRT_MINOR <= 7  // later releases of 10 have no DLA
-  config.setFlag(BuilderFlag::kFP16);
+#if NV_TENSORRT_MAJOR == 10
+  config.setFlag(BuilderFlag{0});  // kFP16, whose name is deprecated from 10.12
 #endif
   if (options.allow_gpu_fallback) config.setFlag(BuilderFlag::kGPU_FALLBACK);
   limit_pool(config, MemoryPoolType::kDLA_MANAGED_SRAM, options.dla_sram_bytes, "dla_sram_size");

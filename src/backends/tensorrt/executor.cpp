@@ -37,6 +37,9 @@ PlanTensor describe(const nvinfer1::ICudaEngine& engine, const char* name) {
   refuse_if(!dtype, "has a type that Cupola lacks");
   refuse_if(engine.getTensorFormat(name, 0) != nvinfer1::TensorFormat::kLINEAR, "is not row-major");
   refuse_if(engine.getTensorLocation(name) != nvinfer1::TensorLocation::kDEVICE, "is a shape tensor, on the host");
+#if NV_TENSORRT_MAJOR > 10 || NV_TENSORRT_MINOR >= 15
+  refuse_if(engine.getAliasedInputTensor(name) != nullptr, "must share the memory of an input");
+#endif
   PlanTensor tensor{name, engine.getTensorIOMode(name) == nvinfer1::TensorIOMode::kINPUT, *dtype,
                     sizes_of(engine.getTensorShape(name))};
   tensor.range = {tensor.shape, tensor.shape, tensor.shape};
