@@ -149,7 +149,12 @@ Model export_graph(const Graph& graph, const Evaluator& evaluator, const Names& 
   }
   const std::vector<std::string> ports = port_names(graph, names);
   Writer writer(graph, evaluator);
-  Model model = writer.finish(translate(writer, branches_of(graph), graph, evaluator), ports);
+  std::vector<Wire> results = translate(writer, branches_of(graph), graph, evaluator);
+  for (size_t i = 0, count = graph.outputs.size(); i < results.size(); ++i) {
+    results[i] =
+        writer.cast(results[i], graph[i < count ? graph.outputs[i].node : graph.updates[i - count].node].dtype);
+  }
+  Model model = writer.finish(results, ports);
   describe_sizes(graph, model);
   return model;
 }

@@ -120,6 +120,29 @@ Value quantised(Value x) {
   return quantise(operand(x, 0), attr);
 }
 
+// Each round combines every element with the one twice as far back. The order changes no integer and no extreme.
+Value scan_by_doubling(Value x) {
+  constexpr int64_t kLongest = int64_t{1} << 40;  // no memory holds more
+  const auto [op, axis] = x.node().as<ScanAttr>();
+  const Shape shape = x.shape();
+  const Expr position = Expr::axis(axis, shape[axis]);
+  Value result = cast(operand(x, 0), size_of(x.dtype()) == 1 ? DType::I32 : x.dtype());
+  for (int64_t step = 1; step < std::min(shape[axis].range().max, kLongest); step *= 2) {
+    IndexMap back = axes_of(shape);
+    back[axis] = max(position - step, 0);
+    const Value is_early = apply(Op::Less, {x.builder->index(shape, position), x.builder->index(shape, step)});
+    result = select(is_early, result, apply(op, {view(result, shape, back), result}));
+  }
+  return cast(result, x.dtype());
+}
+
+Value integer_product(Value x) {
+  const Value a = cast(operand(x, 0), DType::I64), b = cast(operand(x, 1), DType::I64);
+  const Value terms =
+      reshape(a, {a.size(0), a.size(1), 1, a.size(2)}) * reshape(b, {b.size(0), 1, b.size(1), b.size(2)});
+  return cast(reshape(reduce(Op::Add, terms, {3}), x.shape()), x.dtype());
+}
+
 Value legal(Value x) {
   const DType dtype = x.dtype();
   const auto accumulated = [&](std::optional<Op> op, int end) {
@@ -129,7 +152,9 @@ Value legal(Value x) {
   switch (x.node().prim) {
     case Prim::Pointwise: return pointwise(x);
     case Prim::Reduce: return accumulated(x.node().as<ReduceAttr>().op, 1);
-    case Prim::Scan: return accumulated(x.node().as<ScanAttr>().op, 1);
+    case Prim::Scan:
+      return is_float(dtype) && x.node().as<ScanAttr>().op == Op::Add ? accumulated(Op::Add, 1) : scan_by_doubling(x);
+    case Prim::MatMul: return is_float(dtype) ? x : integer_product(x);
     case Prim::Scatter:
       if (dtype == DType::Bool) return cast(computed_in(DType::I32, x, 0, 2), dtype);
       return accumulated(x.node().as<ScatterAttr>().combine, 2);

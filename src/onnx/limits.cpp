@@ -8,6 +8,7 @@ namespace cupola::onnx {
 namespace {
 
 constexpr int64_t kMostSorted = 3840;
+constexpr int64_t kMostIntegerTerms = int64_t{1} << 27;  // a runtime may hold them all at once
 constexpr int kMostAxes = 8;
 
 // TensorRT would narrow float64 without a word, and has 8-bit types only for quantised values.
@@ -29,19 +30,19 @@ std::string obstacle_in(NodeRef node, const Graph& graph) {
       if (on_bits) return fmt::format("the bitwise operation '{}'", op.name);
       return op.op == Op::Erfc || op.op == Op::Lgamma ? std::string(op.name) : "";
     }
-    case Prim::Scan: {
-      const Op op = node->as<ScanAttr>().op;
-      return op == Op::Add ? "" : op == Op::Mul ? "cumprod" : op == Op::Max ? "cummax" : "cummin";
-    }
+    case Prim::Scan: return node->as<ScanAttr>().op == Op::Mul && is_float(node->dtype) ? "cumprod of floats" : "";
     case Prim::Sort:
       if (provably_less_equal(sorted_count(graph, node.id()), kMostSorted)) return "";
       return fmt::format("a sort or topk that may give more than {} values in a row", kMostSorted);
     case Prim::MatMul:
+      if (is_float(node->dtype)) return "";
+      if (provably_less_equal(element_count(node->shape) * node.input(0)->shape[2], kMostIntegerTerms)) return "";
+      return fmt::format("a matrix product of integers that may have more than {} terms", kMostIntegerTerms);
     case Prim::Conv:
-      if (node.is(Prim::Conv) && !std::ranges::all_of(node.input(1)->shape, &Expr::is_constant)) {
+      if (!std::ranges::all_of(node.input(1)->shape, &Expr::is_constant)) {
         return "a convolution whose weight has a dynamic size";
       }
-      return is_float(node.input(0)->dtype) ? "" : "a matrix product or convolution of integers";
+      return is_float(node.input(0)->dtype) ? "" : "a convolution of integers";
     case Prim::Quantise: return node->as<QuantiseAttr>().weights == WeightFormat::Int4 ? "int4 weights" : "";
     case Prim::Loop: return find_refusal(*node->as<LoopAttr>().body).value_or(Refusal()).what;
     case Prim::Plugin: return fmt::format("the plugin '{}'", node->as<PluginAttr>().call->plugin->name);

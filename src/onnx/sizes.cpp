@@ -39,7 +39,7 @@ void Writer::find_symbols() {
     if (unknown.size() != 1 || (plain_only && sole_atom(size) == nullptr)) return;
     const auto [scale, offset] = divide(size, Expr::symbol(unknown[0].id, unknown[0].range.min, unknown[0].range.max));
     if (depends_on(offset, Kind::Symbol, unknown[0].id)) return;
-    const Wire all = add("Shape", {input}, DType::I64, {input.rank()});
+    const Wire all = add("Shape", {cast(input, carrier_of(input.dtype))}, DType::I64, {input.rank()});
     Wire value = add("Gather", {all, sizes({axis})}, DType::I64, {1});
     if (offset != 0) value = apply("Sub", {value, sizes({offset})});
     symbols_[unknown[0].id] = scale == 1 ? value : apply("Div", {value, sizes({max(scale, 1)})});

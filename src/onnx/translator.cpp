@@ -1,6 +1,7 @@
 #include "onnx/translator.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "ir/error.hpp"
 #include "ir/polynomial.hpp"
@@ -46,7 +47,7 @@ Translator::Translator(Writer& writer, const Graph& graph, const std::vector<Wir
 
 std::vector<Wire> Translator::results() {
   std::vector<Wire> results;
-  const auto add = [&](NodeId id) { results.push_back(writer_.cast(whole({graph_, id}), graph_[id].dtype)); };
+  const auto add = [&](NodeId id) { results.push_back(whole({graph_, id})); };
   for (const GraphOutput& output : graph_.outputs) add(output.node);
   for (const Update& update : graph_.updates) add(update.node);
   return results;
@@ -178,18 +179,27 @@ Translator::Held Translator::reduce(NodeRef node, bool is_mean) {
   }
   const char* sum = is_mean ? "ReduceMean" : "ReduceSum";
   const char* type = op == Op::Add ? sum : op == Op::Mul ? "ReduceProd" : op == Op::Max ? "ReduceMax" : "ReduceMin";
-  return hold(node, writer_.reduce(type, x, places), order);
+  const Wire result = writer_.reduce(type, x, places);
+  if (!is_float(x.dtype) || op == Op::Add || op == Op::Mul) return hold(node, result, order);
+  // ONNX leaves open whether an extreme passes a NaN on.
+  const Wire is_number = writer_.cast(writer_.compare("Equal", x, x), DType::I32);
+  const Wire has_no_nan = writer_.cast(writer_.reduce("ReduceMin", is_number, places), DType::Bool);
+  const Wire nan = writer_.scalar(x.dtype, std::numeric_limits<double>::quiet_NaN());
+  return hold(node, writer_.apply("Where", {has_no_nan, result, nan}), order);
 }
 
 Translator::Held Translator::sort(NodeRef node) {
-  const auto [axis, descending] = node->as<SortAttr>();
-  const Wire x = whole(node.input(0));
+  const auto [sorted, descending] = node->as<SortAttr>();
+  const int axis = std::max(sorted, node->rank() - 4);  // TensorRT sorts only along the last four
+  Order order = in_order(node->rank());
+  std::swap(order[sorted], order[axis]);
+  const Wire x = whole(node.input(0), order);
   Shape shape = x.shape;
   shape[axis] = sorted_count(graph_, node.id());
   const std::vector<Wire> best =
       writer_.add_several("TopK", {x, writer_.sizes({shape[axis]})}, {{-1, x.dtype, shape}, {-1, DType::I64, shape}},
                           {{"axis", int64_t{axis}}, {"largest", int64_t{descending ? 1 : 0}}});
-  return hold(node, best[1]);
+  return hold(node, best[1], order);
 }
 
 Translator::Held Translator::loop(NodeRef node) {

@@ -17,7 +17,7 @@ class Translator {
   // `inputs` has one value for each of the graph's.
   Translator(Writer& writer, const Graph& graph, const std::vector<Wire>& inputs, const Evaluator& evaluator);
 
-  // The graph's outputs, and then the new values of what it updates.
+  // The graph's outputs, and then the new values of what it updates. Uint8 is still float32.
   std::vector<Wire> results();
 
  private:
@@ -66,8 +66,6 @@ class Translator {
   std::vector<Held> held_;
   std::map<NodeId, std::vector<Tensor>> narrow_;  // by product
 };
-
-constexpr DType carrier_of(DType dtype) { return dtype == DType::U8 ? DType::F32 : dtype; }
 
 inline int place_of(int axis, const Order& order) {
   return static_cast<int>(std::find(order.begin(), order.end(), axis) - order.begin());

@@ -78,7 +78,12 @@ void set_outputs(Body& body, std::vector<Wire> outputs, int& next_id) {
   for (Wire& output : outputs) {
     if (free.erase(output.id) > 0) continue;
     const int source = std::exchange(output.id, next_id++);
-    body.operations.push_back({"Identity", {source}, {output}, {}, {}});
+    Operation copy{"Identity", {source}, {}, {}, {}};
+    if (output.dtype == DType::U8) {  // which only a cast may give
+      copy = *std::ranges::find(body.operations, source, [](const Operation& each) { return each.outputs[0].id; });
+    }
+    copy.outputs = {output};
+    body.operations.push_back(std::move(copy));
   }
   body.outputs = std::move(outputs);
 }
@@ -208,7 +213,16 @@ Wire Writer::folded_view(const Wire& weight, const Shape& shape, const IndexMap&
 }
 
 Wire Writer::cast(const Wire& x, DType dtype) {
-  return x.dtype == dtype ? x : add("Cast", {x}, dtype, x.shape, {{"to", type_code(dtype)}});
+  if (x.dtype == dtype) return x;
+  if (x.dtype != DType::U8 || !is_weight(x)) return add("Cast", {x}, dtype, x.shape, {{"to", type_code(dtype)}});
+  const auto make = [dtype, source = model_.weights.at(x.id).make, evaluator = evaluator_] {
+    Graph graph;
+    Builder builder(graph);
+    builder.output("cast", cupola::cast(builder.constant(source()), dtype));
+    return evaluator(graph).at(0);
+  };
+  return weight(fmt::format("cast of {}", x.id), {dtype, evaluate(x.shape, {}), make},
+                std::string(weight_names_[x.id]));
 }
 
 Wire Writer::reshape(const Wire& x, const Shape& shape) {

@@ -17,6 +17,9 @@ Order in_order(int rank);
 Shape permuted(const Shape& shape, const Order& order);
 bool is_fixed(const Shape& shape);
 
+// TensorRT has uint8 only in a cast of the model's input, or to its output.
+constexpr DType carrier_of(DType dtype) { return dtype == DType::U8 ? DType::F32 : dtype; }
+
 // The positions start, start + step, ... along one axis.
 struct Cut {
   Expr start, count;

@@ -8,16 +8,23 @@ import torch
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-# All that the export may use. The operator table of TensorRT 10.0's parser marks each as supported.
+# All that the export may use, with the types that the operator table of TensorRT 10.0's parser lists for each.
+_FLOATS = {"FLOAT", "FLOAT16", "BFLOAT16"}
+_NUMBERS = _FLOATS | {"INT32", "INT64"}
 TENSORRT_OPERATORS = {
-    *("Abs", "Acos", "Acosh", "Add", "And", "Asin", "Asinh", "Atan", "Atanh", "AveragePool", "Cast", "Ceil", "Clip"),
-    *("Concat", "Conv", "Cos", "Cosh", "CumSum", "DequantizeLinear", "Div", "Equal", "Erf", "Exp", "Expand", "Floor"),
-    *("Gather", "GatherElements", "Gelu", "Gemm", "GlobalAveragePool", "Identity", "If", "InstanceNormalization"),
-    *("LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "LogSoftmax", "MatMul", "Max", "MaxPool", "Min"),
-    *("Mod", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "QuantizeLinear", "Range", "Reciprocal", "ReduceMax"),
-    *("ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "Relu", "Reshape", "Resize", "Round", "Scan"),
-    *("ScatterElements", "Shape", "Sigmoid", "Sin", "Sinh", "Slice", "Softmax", "Sqrt", "Sub", "Tan", "Tanh", "TopK"),
-    *("Transpose", "Where", "Xor"),
+    name: types
+    for types, names in [
+        (_FLOATS, "Acos Acosh Asin Asinh Atan Atanh AveragePool Ceil Clip Conv Cos Cosh CumSum Erf Exp Floor Gelu"),
+        (_FLOATS, "Gemm GlobalAveragePool InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax MatMul"),
+        (_FLOATS, "MaxPool Pow QuantizeLinear Reciprocal Resize Round Scan Sigmoid Sin Sinh Softmax Sqrt Tan Tanh"),
+        (_NUMBERS, "Abs Add Div Equal Less LessOrEqual Max Min Mod Mul Neg Pad Range ReduceMax ReduceMean ReduceMin"),
+        (_NUMBERS, "ReduceProd ReduceSum Relu ScatterElements Sub TopK"),
+        (_NUMBERS | {"BOOL"}, "Concat Expand Gather GatherElements Identity If Reshape Shape Slice Transpose Where"),
+        (_NUMBERS | {"BOOL", "UINT8"}, "Cast"),
+        ({"BOOL"}, "And Not Or Xor"),
+        ({"INT8", "FLOAT8E4M3FN"}, "DequantizeLinear"),
+    ]
+    for name in names.split()
 }
 BF16, FLOAT = onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
 
@@ -26,6 +33,21 @@ def _graphs(graph):
     yield graph
     for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
         yield from _graphs(attribute.g)
+
+
+def _assert_tensorrt_takes(model):
+    graphs = list(_graphs(onnx.shape_inference.infer_shapes(model).graph))
+    values = {v.name: v.type.tensor_type for graph in graphs for v in (*graph.input, *graph.value_info, *graph.output)}
+    codes = {name: value.elem_type for name, value in values.items()}
+    codes |= {weight.name: weight.data_type for weight in model.graph.initializer}
+    types = {name: onnx.TensorProto.DataType.Name(code) for name, code in codes.items()}
+    ports = {port.name for port in (*model.graph.input, *model.graph.output)}
+    assert {name for name, dtype in types.items() if dtype == "UINT8"} <= ports
+    for node in (node for graph in graphs for node in graph.node):
+        dtype = types[node.output[0] if node.op_type in ("If", "Where") else node.input[0]]
+        assert dtype in TENSORRT_OPERATORS[node.op_type], f"{node.op_type} of {dtype}"
+        if node.op_type == "TopK" and node.input[0] in values:
+            assert onnx.helper.get_node_attr_value(node, "axis") >= len(values[node.input[0]].shape.dim) - 4
 
 
 def _widen_bfloat16(model):
@@ -51,7 +73,7 @@ class OnnxFile:
         onnx.checker.check_model(path, full_check=True)
         model = onnx.load(path, load_external_data=False)
         self.operators = collections.Counter(node.op_type for graph in _graphs(model.graph) for node in graph.node)
-        assert self.operators.keys() <= TENSORRT_OPERATORS
+        _assert_tensorrt_takes(model)
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.inputs, self.outputs = ([port.name for port in ports] for ports in (model.graph.input, model.graph.output))
         self.shapes = {

@@ -3,6 +3,7 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,6 +159,50 @@ def test_integers_keep_their_bits_and_bytes_wrap(exported):
     assert_matches(exported(model, *inputs), model, *inputs)
 
 
+def test_bytes_are_only_cast_at_the_ports(exported):
+    class Bytes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.arange(255, -1, -1).byte())
+
+        def forward(self, x):
+            y = x.flatten() if x.shape[0] > 2 else x.t().flatten()
+            return y, y, x, self.table[x.long()]
+
+    file = exported(Bytes(), cupola.Input(min_shape=(1, 3), opt_shape=(4, 3), max_shape=(5, 3), dtype=torch.uint8))
+    for rows in (2, 5):
+        assert_matches(file, Bytes(), torch.randint(256, (rows, 3), dtype=torch.uint8))
+
+
+def test_running_extremes_and_integer_scans_and_products_are_exact(exported):
+    def model(x):
+        whole = (x.nan_to_num() * 99).long()
+        scans = *x.cummax(0), *x.cummin(1), (whole + 2**55).cumsum(0), whole.cumprod(0), (x > 0).cummax(0)[0]
+        return *scans, whole @ whole.t(), (whole.int() * 9999).t() @ whole.int(), whole.byte() @ whole.byte().t()
+
+    file = exported(model, cupola.Input(min_shape=(1, 3), opt_shape=(4, 3), max_shape=(17, 3)))
+    for rows in (1, 2, 17):
+        x = torch.randn(rows, 3)
+        x[rows // 2, 1] = torch.nan
+        torch.testing.assert_close(tuple(file(x)), model(x), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_extreme_passes_a_nan_on(exported):
+    def model(x):
+        return x.max(), x.min(), x.amax(0), x.amin(1), *x.max(1)
+
+    x = torch.tensor([[1, torch.nan, 3], [torch.inf, 0, -torch.inf]])
+    torch.testing.assert_close(tuple(exported(model, x)(x)), model(x), equal_nan=True)
+
+
+def test_any_axis_is_sorted(exported):
+    def model(x):
+        return *x.sort(0), *x.topk(2, 1)
+
+    x = torch.randn(3, 4, 2, 5, 2, 2)
+    assert_matches(exported(model, x), model, x)
+
+
 def test_names_and_ranges_are_in_the_file(exported):
     def model(x, y):
         return {"sum": x + y, "same": x, "again": x}
@@ -187,6 +232,7 @@ def test_state_is_an_input_and_an_output(exported):
         (lambda x: x.double() + 1, "float64"),
         (lambda x: x.long() & 3, "bitwise operation 'and'"),
         (lambda x: x.cumprod(0), "cumprod"),
+        (lambda x: (square := x.long().repeat(600, 150)) @ square, "integers that may have more than"),
         (lambda x: x.lgamma(), "lgamma"),
         (lambda x: x[x > 0], "depends on the contents"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
@@ -230,3 +276,24 @@ def test_the_command_exports_a_program_and_an_engine(tmp_path):
     assert_matches(file, model, torch.randn(7, 16))
     assert "both the input and the output" in execute(command, "export-onnx", program, program, status=1).stderr
     assert "cannot write" in execute(command, "export-onnx", program, tmp_path / "no" / "a.onnx", status=1).stderr
+    lowered = execute(command, "export-onnx", tmp_path / "model.cupola", tmp_path / "b.onnx", "-p", "half", status=1)
+    assert "has its precision already" in lowered.stderr
+
+
+def test_the_command_calibrates_and_spares_its_data(tmp_path):
+    command, model, x = BUILD / "bin" / "cupola", nn.Linear(32, 16).eval(), torch.randn(64, 32) * 50
+    program, data, cache = export(tmp_path / "model.pt2", model, x), tmp_path / "x.npy", tmp_path / "ranges"
+    np.save(data, x.numpy())
+    flags = ["-p", "int8", "--accuracy-budget", "0.1", "--calibration-cache-file", cache]
+    execute(command, "export-onnx", program, tmp_path / "a.onnx", *flags, "--calibration-data", data)
+    file = OnnxFile(tmp_path / "a.onnx")
+    assert file.operators["QuantizeLinear"] == 1
+    assert (file(x)[0] - model(x)).norm() < 0.05 * model(x).norm()
+    for name in ("export-onnx", "compile"):
+        for kept in (data, cache):
+            refused = execute(
+                command, name, program, kept, *flags, "--calibration-data", data, "--save-engine", status=1
+            )
+            assert "both the input and the output" in refused.stderr
+    execute(command, "export-onnx", program, tmp_path / "b.onnx", *flags)
+    assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()

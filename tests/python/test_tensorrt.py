@@ -139,7 +139,7 @@ def test_the_partitioner_leaves_out_what_tensorrt_cannot_express(tmp_path):
     program = export(tmp_path / "m.pt2", module_of(cannot_all_be_expressed), torch.rand(3, 4))
     report = json.loads(execute(COMMAND, "inspect", program, "--json", "--mbs", "1", "--backend", "tensorrt").stdout)
     assert [step["kind"] for step in report["partition"]["steps"]] == ["check", "engine", "pytorch", "engine"]
-    assert [node["reason"] for node in report["partition"]["left"]] == ["TensorRT cannot express cumprod"]
+    assert [node["reason"] for node in report["partition"]["left"]] == ["TensorRT cannot express cumprod of floats"]
     assert not json.loads(execute(COMMAND, "inspect", program, "--json").stdout)["partition"]["steps"]
 
 
