@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -131,14 +132,27 @@ def _on_host(tensors: Batch) -> Batch:
 
 
 def _tensors_of(batch: Any, arguments: Mapping[str, pytree.TreeSpec]) -> Batch:
-    """In the engine's order. A mapping goes by the names of the arguments, or by the keys of the one argument."""
-    named = batch[0] if isinstance(batch, list | tuple) and batch and isinstance(batch[0], Mapping) else batch
-    if isinstance(named, Mapping):
-        first = next(iter(arguments.values()), None)
-        names = list(first.context if first is not None and first.type is dict else arguments)
+    """In the engine's order. A mapping goes by the names of the arguments, or by the keys of the first argument."""
+    values = batch if isinstance(batch, list | tuple) else [batch]
+    first = next(iter(arguments.values()), None)
+    if values and isinstance(values[0], Mapping):
+        named = values[0]
+        is_first = first is not None and first.type is dict and next(iter(arguments)) not in named
+        names = list(first.context if first is not None and is_first else arguments)
         if not any(name in named for name in names):
             raise InvalidArgumentError(f"a calibration batch has the keys {list(named)}, but the model takes {names}")
-        rest = batch[1:] if named is not batch else ()
-        batch = [[named[name] for name in names if name in named], rest]
-    leaves = [torch.as_tensor(x) if hasattr(x, "__array__") else x for x in pytree.tree_leaves(batch)]
-    return _eager.tensors_in(leaves)
+        if not is_first:
+            values = [*map(named.get, arguments), *values[1:]]
+    leaves = pytree.tree_leaves(_in_order(values, list(arguments.values())))
+    return _eager.tensors_in([torch.as_tensor(x) if hasattr(x, "__array__") else x for x in leaves])
+
+
+def _in_order(values: Sequence[Any], structures: Sequence[pytree.TreeSpec]) -> list[Any]:
+    """Gives each mapping among the values the order of keys that the example had."""
+    ordered = list(values)
+    for index, (value, structure) in enumerate(zip(values, structures, strict=False)):
+        if isinstance(value, Mapping) and structure.type in (dict, OrderedDict):
+            ordered[index] = _in_order([value.get(key) for key in structure.context], structure.children())
+        elif isinstance(value, list | tuple):
+            ordered[index] = _in_order(value, structure.children())
+    return ordered

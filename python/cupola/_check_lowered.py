@@ -30,6 +30,10 @@ def needs_real_data(reports: list[dict[str, Any]]) -> bool:
     return any(report["narrow"] and not report["precision"].endswith("weights") for report in reports)
 
 
+def is_calibrated(engine: _native.Engine) -> bool:
+    return needs_real_data(reports_of(engine))
+
+
 def loosened(
     expected: accuracy.Baseline, reports: list[dict[str, Any]], model: Callable[..., Any], inputs: _eager.Inputs
 ) -> accuracy.Baseline:

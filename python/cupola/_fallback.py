@@ -13,7 +13,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from cupola import _capture, _eager, _host_inputs, _module, _native, _pickling, _settings, _weights
+from cupola import _capture, _check_lowered, _eager, _host_inputs, _module, _native, _pickling, _settings, _weights
 from cupola._errors import UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -136,8 +136,22 @@ class Stitched:
     def method(self, name: str) -> NoReturn:
         raise UnsupportedError("a partly compiled model has no methods: call it")
 
+    def _require_ranges_to_hold(self, tensors: dict[str, torch.Tensor]) -> None:
+        """An engine guards its calibrated ranges from its own weights, but not from those of the steps before it."""
+        last = max((step for step, engine in self._engines.items() if _check_lowered.is_calibrated(engine)), default=0)
+        if not last:
+            return
+        earlier = [engine.weights for step, engine in self._engines.items() if step < last]
+        for name in tensors:
+            if name in self._names or any(weights.get(name) is not None for weights in earlier):
+                raise UnsupportedError(
+                    f"a new '{name}' may change the input of an engine whose ranges were calibrated with the old "
+                    "weights: compile the model again, with its calibration data"
+                )
+
     def refit_copy(self, tensors: dict[str, torch.Tensor]) -> "Stitched":
         tensors = self._outline.checked(tensors)
+        self._require_ranges_to_hold(tensors)
         other, engines = copy.copy(self), {}
         for step, engine in self._engines.items():
             own = {name: tensors[name] for name in engine.weights if name in tensors}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _compile, _eager, _native, _settings, _trees, _weights
+from cupola import _check_lowered, _compile, _eager, _native, _settings, _trees, _weights
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._methods import ModelView
 from cupola._module import CompiledModule
@@ -203,6 +203,8 @@ class _Follower:
             changed = None if before is None else self._snapshot.changed_weights(before)
             if changed:
                 engines = dict(list(engines.items())[-1:])
+                # Calibrated ranges belong to the old weights, so such an engine is compiled again.
+                engines = {key: e for key, e in engines.items() if not _check_lowered.is_calibrated(e._engine)}
                 for engine in engines.values():
                     engine.refit(changed)
             self._engines = {} if changed is None else engines

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "lower/assertions.hpp"
 #include "lower/interpreter.hpp"
 
 namespace cupola {
@@ -57,7 +58,7 @@ class ProgramLowering {
     }
     apply_mutations();
     for (const Origin& origin : origins_) record_update(origin);
-    check_assertions();
+    require_at_run_time(builder_, interpreter_.assertions());
     if (const Value calls = interpreter_.random_state()) {
       const Tensor zero = Tensor::allocate(DType::I64, {});
       zero.set(0, int64_t{0});
@@ -111,28 +112,6 @@ class ProgramLowering {
       Alias& tensor = **target.get<TensorRef>();
       tensor.write(expand(cast(values[i], tensor.dtype()), tensor.shape()));
     }
-  }
-
-  // A failed assertion is an index out of range, which needs no wait for the device. Only what is used is computed, so
-  // one result is made to depend on that index.
-  void check_assertions() {
-    if (interpreter_.assertions().empty()) return;
-    Value holds = builder_.fill(DType::Bool, {}, int64_t{1});
-    const Value one_truth = reshape(holds, {1});
-    for (const Value condition : interpreter_.assertions()) holds = holds & condition;
-    const Value checked = gather(one_truth, {}, {Expr::value(0, 1)}, {cast(~holds, DType::I64)});
-
-    std::vector<NodeId*> results;
-    for (GraphOutput& output : graph_.outputs) {
-      if (!output.symbol) results.push_back(&output.node);
-    }
-    for (Update& update : graph_.updates) results.push_back(&update.node);
-    if (results.empty()) return;
-    const auto has_elements = [&](const NodeId* id) { return element_count(graph_[*id].shape).range().min > 0; };
-    const auto found = std::ranges::find_if(results, has_elements);
-    NodeId& carrier = *(found != results.end() ? *found : results[0]);
-    const Value result = builder_.at(carrier);
-    carrier = where(checked, result, is_float(result.dtype()) ? Scalar(kNaN) : Scalar(int64_t{0})).id;
   }
 
   void record_update(const Origin& origin) {

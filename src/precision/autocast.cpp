@@ -38,6 +38,21 @@ std::vector<bool> needing_all_digits(const Graph& graph) {
   return needs;
 }
 
+// The sums on the way to a maximum, as in a softmax, where a mask of any size may be added.
+std::vector<bool> maskable_sums(const Graph& graph) {
+  std::vector<bool> maskable(graph.nodes.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const NodeRef x(graph, id);
+    const bool is_maximum = x.is(Prim::Reduce) && x->as<ReduceAttr>().op == Op::Max;
+    if (!is_maximum && !maskable[id]) continue;
+    for (const NodeId input : x->inputs) {
+      const NodeRef term(graph, input);
+      maskable[input] = term.is(Prim::View) || is_one_of(term, {Op::Add, Op::Sub});
+    }
+  }
+  return maskable;
+}
+
 class Caster {
  public:
   Caster(const Graph& graph, DType low, const Misfits& misfits, std::vector<KeptWide>& kept)
@@ -45,6 +60,7 @@ class Caster {
         kept_(kept),
         constant_(constant_nodes(graph)),
         needs_digits_(needing_all_digits(graph)),
+        is_maskable_(maskable_sums(graph)),
         is_statistic_(graph.nodes.size()),
         lowered_(graph.nodes.size()) {
     const std::vector<NodeId> values = measured_values(graph);
@@ -95,7 +111,9 @@ class Caster {
     if ((!x.is(Prim::Pointwise) && !x.is(Prim::Concat)) || widens_range(x, constant_)) return false;
     const std::vector<NodeRef> operands = float_operands(x);
     const auto must_stay = [&](NodeRef operand) {
-      return is_statistic_[operand.id()] || (!is_constant(operand) && widens_range(operand.source(), constant_));
+      const bool may_be_mask = is_maskable_[x.id()] && !lowered_[operand.id()];
+      return is_statistic_[operand.id()] ||
+             (!is_constant(operand) && (may_be_mask || widens_range(operand.source(), constant_)));
     };
     return std::ranges::any_of(operands, [&](NodeRef operand) { return bool(lowered_[operand.id()]); }) &&
            std::ranges::none_of(operands, must_stay);
@@ -179,7 +197,7 @@ class Caster {
 
   DType low_;
   std::vector<KeptWide>& kept_;
-  std::vector<bool> constant_, needs_digits_, is_statistic_;
+  std::vector<bool> constant_, needs_digits_, is_maskable_, is_statistic_;
   std::vector<Value> lowered_;  // by old node, where it is computed in 16 bits
   std::map<NodeId, Value> casts_;
   std::map<NodeId, double> misfits_;

@@ -8,6 +8,7 @@
 #include "platform/log.hpp"
 #include "precision/batches.hpp"
 #include "precision/calibrate.hpp"
+#include "precision/nan_checks.hpp"
 #include "precision/own_scales.hpp"
 #include "precision/recipe.hpp"
 
@@ -123,13 +124,14 @@ class Lowering {
     blueprint.precision_report = report_json(report_, recipe_);
     graph_.assertions = original_.assertions;
     graph_.alternatives = original_.alternatives;
+    if (!bench_.for_onnx) refuse_nan_inputs(graph_);  // ONNX has no way to fail
     blueprint.graph = std::move(graph_);
   }
 
  private:
   void open_cache() {
-    recipe_.model = hash_weights(original_);
-    if (!settings_.flag("use_calibration_cache") && !calibration_.empty()) return;
+    recipe_.model = hash_model(original_);
+    if (!settings_.flag("use_calibration_cache") && !calibration_.empty()) return require_replaceable(cache_);
     std::error_code ignored;
     if (!std::filesystem::exists(cache_, ignored) && !calibration_.empty()) return;
     cached_ = read_recipe(cache_);

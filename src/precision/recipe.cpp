@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <ostream>
 #include <set>
@@ -34,8 +35,11 @@ Scales read_scales(const Json& json) {
   return scales;
 }
 
+bool is_utf16(std::string_view text) { return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"); }
+
 Recipe parse_recipe(std::string_view text) {
   if (text.starts_with("TRT-")) fail(ErrorKind::BadFile, "it is TensorRT's, whose tensor names mean nothing here");
+  if (is_utf16(text)) fail(ErrorKind::BadFile, "it has been saved as UTF-16, and must be UTF-8");
   const Json json = Json::parse(text);
   if (json.at("kind") != kKind) fail(ErrorKind::BadFile, "it is another kind of file");
   if (json.at("version") != kVersion) fail(ErrorKind::BadFile, "another version of Cupola wrote it");
@@ -54,6 +58,7 @@ Recipe parse_recipe(std::string_view text) {
     if (count != 0 && count != recipe.modules.size()) fail(ErrorKind::BadFile, "a layer lacks a field");
   }
   recipe.is_measured = !json.at("error").is_null();
+  if (!recipe.is_measured && !recipe.modules.empty()) fail(ErrorKind::BadFile, "it does not state its error");
   if (recipe.is_measured) recipe.outcome.error = json.at("error");
   return recipe;
 }
@@ -91,13 +96,19 @@ std::string Goal::name() const {
   return fmt::format("{}", fmt::join(parts, " and "));
 }
 
-std::string hash_weights(const Graph& graph) {
+// Weights and activation functions are the same for every batch size and device, which the other nodes are not.
+std::string hash_model(const Graph& graph) {
+  using enum Op;
   std::set<std::string> hashes;
+  std::map<Op, int> activations{{Max, 0}, {Min, 0}, {Tanh, 0}, {Sigmoid, 0}, {Gelu, 0}, {Erf, 0}};
   for (const Node& node : graph.nodes) {
+    const auto* op = std::get_if<Op>(&node.attr);
+    if (op != nullptr && is_float(node.dtype) && activations.contains(*op)) ++activations[*op];
     const auto* constant = std::get_if<ConstantAttr>(&node.attr);
-    if (constant == nullptr || constant->name.empty() || !is_float(node.dtype) || node.rank() < 2) continue;
+    if (constant == nullptr || constant->name.empty() || !is_float(node.dtype)) continue;
     hashes.insert(hash_text({reinterpret_cast<const char*>(constant->tensor.data.get()), constant->tensor.bytes()}));
   }
+  for (const auto& [op, count] : activations) hashes.insert(fmt::format("{} {}", info(op).name, count));
   return hash_text(fmt::format("{}", fmt::join(hashes, "")));
 }
 
@@ -110,6 +121,16 @@ Recipe read_recipe(const std::filesystem::path& path) {
     fail(ErrorKind::BadFile, "cannot use the calibration cache '{}': {}. Calibrate again to replace it", to_utf8(path),
          is_ours ? error.what() : "it is damaged, or is another kind of file");
   }
+}
+
+void require_replaceable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return;
+  const MappedFile file = map_file(path);
+  const std::string_view text = file.text();
+  if (text.empty() || text.starts_with("TRT-") || text.find(kKind) != std::string_view::npos) return;
+  fail(ErrorKind::BadFile, "the calibration cache would replace '{}', which is another kind of file: delete it first",
+       to_utf8(path));
 }
 
 void write_recipe(const Recipe& recipe, const std::filesystem::path& path) {

@@ -21,7 +21,7 @@ struct Goal {
 };
 
 struct Recipe {
-  std::string model;  // a hash of its weights
+  std::string model;  // a hash of its weights and activation functions
   std::string goal;
   size_t measured_values = 0;
   Misfits misfits;
@@ -31,10 +31,12 @@ struct Recipe {
   bool is_measured = false;  // otherwise the outcome's error is unknown
 };
 
-std::string hash_weights(const Graph& graph);
+std::string hash_model(const Graph& graph);
 
 // Throws where the file is damaged, or is no cache of Cupola's.
 Recipe read_recipe(const std::filesystem::path& path);
+// Throws where a file is there that is no calibration cache, whole or damaged.
+void require_replaceable(const std::filesystem::path& path);
 void write_recipe(const Recipe& recipe, const std::filesystem::path& path);
 
 struct Report {

@@ -7,6 +7,7 @@
 
 #include "ir/error.hpp"
 #include "plan/constant_store.hpp"
+#include "runtime/lowered_refit.hpp"
 
 namespace cupola {
 namespace {
@@ -27,6 +28,13 @@ std::vector<Blueprint> methods_of(Blueprint first) {
   }
   share_state(methods);
   return methods;
+}
+
+std::vector<Blueprint> with_weights(const std::vector<Blueprint>& methods, const NamedTensors& weights) {
+  std::vector<Blueprint> refitted = methods;
+  replace_weights(refitted, weights);
+  review_lowered_refit(methods, refitted);
+  return refitted;
 }
 
 // For each state input, whether its first value has been replaced.
@@ -55,9 +63,7 @@ Model::Model(Blueprint blueprint, Settings settings, const Progress& progress) :
 }
 
 Model::Model(const Model& original, const NamedTensors& weights) : settings_(original.settings_) {
-  std::vector<Blueprint> methods = original.blueprints();
-  replace_weights(methods, weights);
-  engines_ = build(std::move(methods), {});
+  engines_ = build(with_weights(original.blueprints(), weights), {});
   describe();
 }
 
@@ -126,9 +132,8 @@ Blueprint Model::blueprint() const {
 // The passes run again on the new weights, since some look at values. Groups that come out the same keep their tactics.
 void Model::refit(const NamedTensors& weights, State* state) {
   const std::scoped_lock one_at_a_time(refit_mutex_);
-  std::vector<Blueprint> methods = blueprints();
-  replace_weights(methods, weights);
-  std::shared_ptr<const Engines> others = build(std::move(methods), {});  // after the swap, the old ones
+  // After the swap, the old ones.
+  std::shared_ptr<const Engines> others = build(with_weights(blueprints(), weights), {});
 
   const std::scoped_lock lock(engines_mutex_);
   while (engines_.use_count() > 1) std::this_thread::sleep_for(std::chrono::microseconds(20));

@@ -79,7 +79,7 @@ def test_activations_stay_in_eight_bits_between_convolutions():
     model, shape = resnet()
     x = torch.randn(64, *shape)
     fast, wide = (cupola.compile(model, inputs=[x], **s) for s in ({"calibrator": [x]} | INT8, {}))
-    assert len(work(fast)) == len(work(wide))
+    assert len(work(fast)) == len(work(wide)) + 2  # which look for a NaN in the input
     assert narrow_products(fast) == 9  # each projected shortcut is part of its block's last product
     assert fast.inspect()["memory"]["arena_bytes"] < 0.45 * wide.inspect()["memory"]["arena_bytes"]
 

@@ -1,0 +1,146 @@
+"""What a lowered engine must not get wrong in silence: new weights, stale caches, NaNs, masks and misread data."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import cupola
+from bench.precision import relative_error
+from cupola import ptq
+from small_models import module_of
+from test_quantisation import INT8, chain, narrow_products, report, resnet, transformer
+
+
+@pytest.mark.parametrize("narrow", [torch.int8, torch.float8_e4m3fn], ids=["int8", "fp8"])
+def test_a_refit_that_would_move_a_calibrated_range_is_refused(narrow):
+    model, x = chain(2), torch.randn(64, 32)
+    fast = cupola.compile(model, inputs=[x], enabled_precisions={narrow}, calibrator=[x])
+    fast, before = pickle.loads(pickle.dumps(fast)), fast(x)
+    fast.refit(model)
+    assert report(fast)["error"] > 0
+    model[0].bias.data += 10
+    with pytest.raises(cupola.UnsupportedError, match=r"a new '0.bias' changes the input of '2'.*compile the model"):
+        fast.refit(model)
+    with pytest.raises(cupola.UnsupportedError, match="calibrated with the old weights"):
+        cupola.dynamo.refit_module_weights(fast, torch.export.export(model, (x,)))
+    assert torch.equal(fast(x), before)
+
+
+@pytest.mark.parametrize("settings", [{"weight_precision": "int8"}, {"enabled_precisions": {torch.half}}])
+def test_another_refit_withdraws_what_was_measured(settings, capfd):
+    model, x = chain(2), torch.randn(64, 32)
+    fast = cupola.compile(model, inputs=[x], **settings, accuracy_budget=0.1)
+    model[0].weight.data *= 10
+    fast.refit(model)
+    assert "weights that a refit has replaced" in capfd.readouterr().err
+    assert report(fast)["error"] is None
+    assert relative_error(fast(x), model(x)) < 0.02
+
+
+def test_a_partly_compiled_model_guards_ranges_from_earlier_steps():
+    model, x = nn.Sequential(chain(1), nn.Hardshrink(), chain(1)).eval(), torch.randn(64, 32)
+    apart = {"torch_executed_ops": {"aten.hardshrink"}, "min_block_size": 1}
+    fast = cupola.compile(model, inputs=[x], **INT8, calibrator=[x], **apart)
+    with pytest.raises(cupola.UnsupportedError, match=r"a new '0\.0\.weight' may change the input of an engine"):
+        fast.refit({"0.0.weight": 10 * model[0][0].weight})
+    fast.refit({"2.0.weight": model[2][0].weight.data.neg_()})
+    assert relative_error(fast(x), model(x)) < 0.1
+
+
+def test_a_mutable_module_calibrates_again():
+    model, x = chain(2), torch.randn(64, 32)
+    fast = cupola.MutableTorchTensorRTModule(model, **INT8, calibrator=[x])
+    with torch.no_grad():
+        fast(x)
+        model[0].weight *= 10
+        assert 1e-3 < relative_error(fast(x), model(x)) < 0.05
+
+
+def test_a_cache_notices_other_biases_and_activations(tmp_path):
+    model, x, cache = chain(2), torch.randn(64, 32), tmp_path / "cache"
+    cupola.compile(model, inputs=[x], **INT8, calibrator=ptq.DataLoaderCalibrator([x], cache))
+    shifted, bent = copy.deepcopy(model), copy.deepcopy(model)
+    shifted[0].bias.data += 10
+    bent[1] = nn.Tanh()
+    for other in (shifted, bent):
+        with pytest.raises(cupola.InvalidArgumentError, match="from another model"):
+            cupola.compile(other, inputs=[x], **INT8, calibrator=ptq.CacheCalibrator(cache))
+
+
+def test_a_cache_replaces_only_a_cache_and_must_state_its_error(tmp_path):
+    model, x, cache = chain(1), torch.randn(64, 32), tmp_path / "cache"
+    settings = {"inputs": [x], **INT8, "calibration_cache_file": cache}
+    cache.write_text("my notes")
+    with pytest.raises(cupola.BadFileError, match="would replace"):
+        cupola.compile(model, **settings, calibrator=[x])
+    assert cache.read_text() == "my notes"
+    cache.write_text("TRT-8601-EntropyCalibration2")
+    for _ in range(2):
+        cupola.compile(model, **settings, calibrator=[x])
+    whole = json.loads(cache.read_text())
+    for changes, encoding, message in [({"error": None}, "utf-8", "state its error"), ({}, "utf-16", "UTF-16")]:
+        cache.write_text(json.dumps(whole | changes), encoding=encoding)
+        with pytest.raises(cupola.BadFileError, match=message):
+            cupola.compile(model, **settings)
+
+
+@pytest.mark.parametrize("make", [resnet, transformer])
+def test_a_nan_in_an_input_does_not_become_a_number(make, device):
+    model, shape = make()
+    x = torch.randn(4, *shape, device=device)
+    rows = cupola.Input(min_shape=(1, *shape), opt_shape=(4, *shape), max_shape=(8, *shape))
+    settings = {"enabled_precisions": {torch.int8, torch.half}, "calibrator": [x], "optimization_level": 0}
+    fast = pickle.loads(pickle.dumps(cupola.compile(model.to(device), inputs=[rows], **settings)))
+    clean, spoiled = fast(x), x[:3].clone()
+    spoiled.view(-1)[-7] = torch.nan
+
+    def call():
+        fast(spoiled)
+        fast.synchronize()
+
+    with pytest.raises(cupola.CupolaError, match="an input holds a NaN"):
+        call()
+    assert torch.equal(fast(x), clean)
+
+
+@pytest.mark.parametrize("clean", [torch.nan_to_num, lambda x: x[:, 1:].repeat(1, 2)[:, :32]], ids=["replaced", "cut"])
+def test_a_model_may_deal_with_nans_itself(clean):
+    model, x = nn.Sequential(module_of(lambda x: clean(x)), nn.Tanh(), chain(2)).eval(), torch.randn(64, 32)
+    fast = cupola.compile(model, inputs=[x], **INT8, calibrator=[x])
+    x[3, 0] = torch.nan
+    assert narrow_products(fast) == 2
+    assert relative_error(fast(x), model(x)) < 0.05
+
+
+def test_a_mask_that_the_example_does_not_show_stays_finite():
+    def forward(q, k, mask):
+        return (q @ k.mT / 4 + mask).softmax(-1)
+
+    q, k = torch.randn(2, 2, 9, 16)
+    mask = torch.zeros(2, 1, 9)
+    fast = cupola.compile(module_of(forward), inputs=[q, k, mask], enabled_precisions={torch.half})
+    mask[0, :, 4:] = mask[1] = -1e9
+    assert 1e-5 < relative_error(fast(q, k, mask), forward(q, k, mask)) < 2e-3
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.large = chain(1), chain(1)
+
+    def forward(self, x, pair):
+        return x + self.small(pair["small"]) + self.large(pair["large"])
+
+
+def test_mappings_in_the_data_go_by_their_keys():
+    model, (x, small, large) = Towers().eval(), torch.randn(3, 64, 32)
+    pair = {"small": small, "large": 10 * large}
+    other_order = {"id": x, **dict(reversed(pair.items()))}
+    for batch in [(x, other_order, torch.zeros(64)), {"pair": other_order, "x": x}]:
+        fast = cupola.compile(model, inputs=[x, pair], **INT8, calibrator=[batch])
+        assert narrow_products(fast) > 0
+        assert relative_error(fast(x, pair), model(x, pair)) < 0.03
