@@ -1,6 +1,6 @@
 """What lower precision costs pretrained models, and what INT8 gains on the CPU: python -m bench.precision
 
-Each check prints its figures, and the exit status says whether all met their targets.
+Each check prints its figures, and the exit status says whether all that ran met their targets.
 """
 
 import argparse
@@ -26,10 +26,19 @@ CONFIDENT = 0.7  # the probability of float32's top class
 JUDGED_CROPS = 500
 
 
+class MissingModelError(Exception):
+    pass
+
+
 def source_of(name: str) -> str:
     """CUPOLA_TEST_MODELS names a folder of saved models, for a machine that cannot reach Hugging Face."""
     root = os.environ.get("CUPOLA_TEST_MODELS")
-    return str(Path(root) / name.partition("/")[2]) if root else name
+    if not root:
+        return name
+    folder = Path(root) / name.partition("/")[2]
+    if not folder.is_dir():
+        raise MissingModelError(f"CUPOLA_TEST_MODELS has no {folder.name}")
+    return str(folder)
 
 
 def crops(names: Sequence[str], batch: int) -> Iterator[torch.Tensor]:
@@ -108,7 +117,7 @@ def check_minilm(options: argparse.Namespace) -> bool:
     import transformers
 
     source = source_of("sentence-transformers/all-MiniLM-L6-v2")
-    model = transformers.AutoModel.from_pretrained(source).to(options.device).eval()
+    model = transformers.AutoModel.from_pretrained(source, dtype=torch.float32).to(options.device).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     encoded = tokenizer(sentences(264), padding="max_length", truncation=True, max_length=32, return_tensors="pt")
     batches = [{k: v[i : i + 8].to(options.device) for k, v in encoded.items()} for i in range(0, 264, 8)]
@@ -137,7 +146,7 @@ def check_t5(options: argparse.Namespace) -> bool:
     import transformers
 
     source = source_of("google-t5/t5-small")
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source).to(options.device).eval()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32).to(options.device).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
 
     def encode(texts: list[str]) -> dict[str, Any]:
@@ -251,6 +260,18 @@ CHECKS = {
 }
 
 
+def outcome_of(name: str, options: argparse.Namespace) -> str:
+    """A check that cannot run, or that fails, does not stop the others."""
+    try:
+        return "Met" if CHECKS[name](options) else "Missed"
+    except MissingModelError as error:
+        print(f"{name}: {error}")
+        return "Not run"
+    except cupola.CupolaError as error:
+        print(f"{name}: {error}")
+        return "Missed"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.precision", description=__doc__)
     parser.add_argument("checks", nargs="*", help=f"any of {', '.join(CHECKS)}; on a GPU, t5 and speed are left out")
@@ -264,10 +285,12 @@ def main() -> int:
     options.resnet = options.resnet or ("resnet50" if on_cpu else "resnet18")
     names = options.checks or (list(CHECKS) if on_cpu else ["resnet", "minilm", "overflow"])
     torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False  # the reference is true float32
     with torch.no_grad(), cupola.logging.errors():
-        missed = [name for name in names if not CHECKS[name](options)]
-    print(f"Missed: {', '.join(missed)}" if missed else "Every target is met.")
-    return bool(missed)
+        outcomes = {name: outcome_of(name, options) for name in names}
+    for name, outcome in outcomes.items():
+        print(f"{outcome}: {name}")
+    return "Missed" in outcomes.values() or "Met" not in outcomes.values()
 
 
 if __name__ == "__main__":
