@@ -15,6 +15,7 @@
 #include "check.hpp"
 #include "evaluator.hpp"
 #include "fused_attention.hpp"
+#include "own_tensors.hpp"
 #include "signature.hpp"
 
 namespace cupola {
@@ -36,6 +37,13 @@ bool calls(jit::Block* block, const std::string& method) {
   return std::ranges::any_of(block->nodes().begin(), block->nodes().end(), [&](jit::Node* node) {
     return (node->kind() == c10::prim::CallMethod && node->s(c10::attr::name) == method) ||
            std::ranges::any_of(node->blocks(), [&](jit::Block* inner) { return calls(inner, method); });
+  });
+}
+
+bool writes_anything(jit::Block* block) {
+  return std::ranges::any_of(block->nodes().begin(), block->nodes().end(), [](jit::Node* node) {
+    return node->kind() == c10::prim::SetAttr || (node->maybeSchema() && node->schema().is_mutable()) ||
+           std::ranges::any_of(node->blocks(), writes_anything);
   });
 }
 
@@ -96,11 +104,11 @@ struct Frozen {
     const c10::NoGradGuard no_grad;
     const KeptGenerators generators(usual.device());
     const std::shared_ptr<jit::Graph> plain = without_fused_attention(*source);
-    const auto is_public = [&](const jit::Method& other) {
-      return other.name() != name && !other.name().starts_with('_');
+    const auto may_change_it = [&](const jit::Method& other) {
+      return other.name() != name && (!other.name().starts_with('_') || writes_anything(other.graph()->block()));
     };
     const c10::IValue self =
-        std::ranges::any_of(module.get_methods(), is_public) ? c10::IValue() : c10::IValue(module._ivalue());
+        std::ranges::any_of(module.get_methods(), may_change_it) ? c10::IValue() : c10::IValue(module._ivalue());
     for (const TermRef& result : Evaluator(plain, self, method).run(plain->block(), signature.arguments())) {
       method.graph->registerOutput(method.value_of(*result));
     }
@@ -207,6 +215,7 @@ jit::Module compile_method(const jit::Module& module, const std::string& method,
   forget_callers(frozen->source->block(), forward);
   for (const jit::Method& kept : frozen->module.get_methods()) forget_callers(kept.graph()->block(), forward);
   if (!frozen->module.hasattr("training")) frozen->module.register_attribute("training", c10::BoolType::get(), false);
+  copy_tensors(frozen->module);
   if (is_set(settings, "check")) {
     if (job.progress && job.progress(job.user, "checking against libtorch", 0, 1) != 0) {
       throw Error(CUPOLA_CANCELLED, "a callback cancelled the call");

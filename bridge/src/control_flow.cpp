@@ -41,9 +41,9 @@ Term either(const Term& a, const Term& b) {
 
 }  // namespace
 
-void Evaluator::require(const TermRef& condition, bool expected, jit::Node* source) {
+void Evaluator::require(const TermRef& condition, bool expected, jit::Node* source, const std::string& meaning) {
   jit::Value* holds = (expected ? condition : compute(c10::aten::__not__, {condition}))->value;
-  const std::string message = "the module's check of sizes holds:\n" + source->sourceRange().str();
+  const std::string message = meaning + ":\n" + source->sourceRange().str();
   insert_check(*out_.graph, holds, "the inputs are not such that " + message)->s_(c10::attr::name, message);
 }
 
@@ -75,7 +75,7 @@ Terms Evaluator::branch(jit::Node* node, const TermRef& condition) {
     const bool taken = condition->example->toBool();
     if (condition->is_constant()) return run(node->blocks()[taken ? 0 : 1], {});
     if (always_raises(node->blocks()[taken ? 1 : 0])) {
-      require(condition, taken, node);
+      require(condition, taken, node, "the module's check of sizes holds");
       return run(node->blocks()[taken ? 0 : 1], {});
     }
   }

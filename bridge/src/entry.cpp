@@ -34,6 +34,14 @@ void define_exchange() {
   }();
 }
 
+// Python runs them around forward, and freezing drops them. C++ never runs them.
+void refuse_hooks(const jit::Module& module) {
+  if (module.type()->getForwardHooks().empty() && module.type()->getForwardPreHooks().empty()) return;
+  throw Error(CUPOLA_UNSUPPORTED,
+              "the outermost module has forward hooks, which a compiled TorchScript module would not run. Remove "
+              "them, or compile a module that calls this one, such as torch.nn.Sequential(module)");
+}
+
 class EntryCall {
  public:
   EntryCall(const char* request, const cupola_settings* settings, std::string_view bytes, cupola_write_fn write,
@@ -54,9 +62,11 @@ class EntryCall {
     const Job job{
         inputs(), device(), [this](c10::Device chosen) { return on(chosen); }, {number("atol"), number("rtol")},
         progress, user_};
-    if (action == "inspect") return write(inspect_method(module(), method, job));
-    if (action == "convert") return write(convert_method(module(), method, job));
-    give(compile_method(module(), method, job)._ivalue());
+    const jit::Module source = module();
+    if (method == "forward") refuse_hooks(source);
+    if (action == "inspect") return write(inspect_method(source, method, job));
+    if (action == "convert") return write(convert_method(source, method, job));
+    give(compile_method(source, method, job)._ivalue());
   }
 
  private:

@@ -25,6 +25,10 @@ bool shape_follows_data(const jit::Node* node, const Terms& inputs) {
   return untagged.contains(name) || has_tag(node, at::Tag::dynamic_output_shape);
 }
 
+bool is_squeeze(const jit::Node* node) {
+  return node->kind() == c10::aten::squeeze || node->kind() == c10::Symbol::aten("squeeze_");
+}
+
 bool is_last_use(const jit::Value* value, const jit::Node* node) {
   return value->node()->owningBlock() == node->owningBlock() &&
          std::ranges::all_of(value->uses(), [&](const jit::Use& use) {
@@ -35,6 +39,16 @@ bool is_last_use(const jit::Value* value, const jit::Node* node) {
 
 bool holds_variable_tensor(const TermRef& term) {
   return term->items ? std::ranges::any_of(*term->items, holds_variable_tensor) : term->value && term->is_tensor();
+}
+
+// A norm in training mode writes its running statistics, though its schema does not say so.
+bool updates_statistics(const c10::FunctionSchema& schema, const Terms& inputs) {
+  const auto mean = schema.argumentIndexWithName("running_mean");
+  if (!mean || !inputs[*mean]->is_constant() || !inputs[*mean]->is_tensor()) return false;
+  return std::ranges::any_of(std::array{"training", "use_input_stats"}, [&](const char* name) {
+    const auto flag = schema.argumentIndexWithName(name);
+    return flag && (!inputs[*flag]->is_constant() || inputs[*flag]->example->toBool());
+  });
 }
 
 [[noreturn]] void refuse_attribute(const std::string& name) {
@@ -59,6 +73,11 @@ TermRef Evaluator::attribute(jit::Node* node, const Term& owner) {
 
 void Evaluator::refuse_writes_to_attributes(jit::Node* node, const Terms& inputs) const {
   const c10::FunctionSchema* schema = node->maybeSchema();
+  if (schema && updates_statistics(*schema, inputs)) {
+    throw Error(CUPOLA_UNSUPPORTED,
+                c10::str(node->kind().toQualString(),
+                         " is in training mode; call eval() first, and before the module is traced"));
+  }
   for (size_t i = 0; schema && !unfrozen_.empty() && i < std::min(inputs.size(), schema->arguments().size()); ++i) {
     const c10::AliasInfo* alias = schema->arguments()[i].alias_info();
     if (!alias || !alias->isWrite()) continue;
@@ -151,6 +170,22 @@ TermRef Evaluator::unpack(jit::Value* list, const c10::IValue& example, Varies v
   return container(list->type(), std::move(items));
 }
 
+// Ranks are folded, so each axis that a squeeze may drop must be of size 1 just where the example's is.
+void Evaluator::require_same_rank(jit::Node* node, const Terms& inputs) {
+  const TermRef& tensor = inputs[0];
+  const int64_t rank = std::ssize(tensor->axes);
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const auto may_name_it = [&](const TermRef& named) {
+      return !named->is_constant() || !named->example->isInt() || (named->example->toInt() + rank) % rank == axis;
+    };
+    if (tensor->axes[axis] != Varies::WithSizes) continue;
+    if (inputs.size() > 1 && std::ranges::none_of(inputs[1]->items.value_or(Terms{inputs[1]}), may_name_it)) continue;
+    const bool is_one = tensor->tensor().size(axis) == 1;
+    require(compute(is_one ? c10::aten::eq : c10::aten::ne, {size_of(tensor, axis), constant(1)}), true, node,
+            "squeeze gives the rank that it gave while compiling");
+  }
+}
+
 Terms Evaluator::apply(jit::Node* node, const Terms& inputs) {
   const c10::FunctionSchema* schema = node->maybeSchema();
   Varies varies = shape_follows_data(node, inputs) ? Varies::WithData : Varies::Never;
@@ -161,8 +196,9 @@ Terms Evaluator::apply(jit::Node* node, const Terms& inputs) {
     if (may_keep && inputs[i]->items && aliases_.hasWriters(node->input(i))) out_.share(*inputs[i]);
     varies = std::max(varies, variation_of(*inputs[i]));
   }
+  if (varies == Varies::WithSizes && is_squeeze(node)) require_same_rank(node, inputs);
   std::optional<jit::Stack> examples = run_on_examples(node, inputs);
-  if (varies == Varies::WithData && node->kind() == c10::aten::squeeze) examples.reset();  // its rank is not certain
+  if (varies == Varies::WithData && is_squeeze(node)) examples.reset();  // its rank is not certain
 
   // Work on constant tensors is left to the core, which folds it in its own way.
   const auto is_foldable = [](const c10::IValue& result) {
@@ -200,7 +236,9 @@ Terms Evaluator::apply(jit::Node* node, const Terms& inputs) {
   for (size_t i = 0; schema && i < std::min(inputs.size(), schema->arguments().size()); ++i) {
     const bool is_reshaped = schema->arguments()[i].is_out() || (i == 0 && has_tag(node, at::Tag::inplace_view));
     if (!is_reshaped) continue;
-    if (results.size() != 1 || depth_ > 0) {
+    const bool is_callers = inputs[i]->value && inputs[i]->value->node() == out_.graph->param_node() &&
+                            !schema->arguments()[i].is_out() && node->kind() != c10::Symbol::aten("detach_");
+    if (results.size() != 1 || depth_ > 0 || is_callers) {
       throw Error(CUPOLA_UNSUPPORTED,
                   "Cupola cannot compile this change of a tensor's shape in place:\n" + node->sourceRange().str());
     }

@@ -25,7 +25,7 @@ class Evaluator {
   Terms keep_loop(jit::Node* node, const Terms& inputs);
   jit::Node* start_control_flow(jit::Node* node, const Terms& inputs);
   Terms run_inside(jit::Block* source, jit::Block* target, const Terms& arguments);
-  void require(const TermRef& condition, bool expected, jit::Node* source);
+  void require(const TermRef& condition, bool expected, jit::Node* source, const std::string& meaning);
 
   // folding.cpp. Each gives nothing for a node that it cannot fold.
   std::optional<Terms> fold_container(jit::Node* node, const Terms& inputs);
@@ -37,6 +37,7 @@ class Evaluator {
   // evaluator.cpp
   TermRef attribute(jit::Node* node, const Term& owner);
   void refuse_writes_to_attributes(jit::Node* node, const Terms& inputs) const;
+  void require_same_rank(jit::Node* node, const Terms& inputs);
   Terms apply(jit::Node* node, const Terms& inputs);
   std::optional<jit::Stack> run_on_examples(jit::Node* node, const Terms& inputs) const;
   TermRef unpack(jit::Value* list, const c10::IValue& example, Varies varies);

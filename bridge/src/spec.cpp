@@ -1,5 +1,6 @@
 #include "spec.hpp"
 
+#include <ATen/Context.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <cupola/partition.h>
 #include <cupola/precision.h>
@@ -18,12 +19,9 @@ constexpr c10::ScalarType kScalarTypes[] = {at::kLong, at::kDouble, at::kFloat, 
                                             at::kChar, at::kInt,    at::kBool,         at::kBFloat16,
                                             at::kByte, at::kShort,  at::kFloat8_e4m3fn};
 
-bool has_gpu() {
-  return c10::impl::hasDeviceGuardImpl(at::kCUDA) && c10::impl::VirtualGuardImpl(at::kCUDA).deviceCount() > 0;
-}
-
+// The count of devices is not enough: where there is none, torch.export leaves a stand-in that counts one.
 c10::Device gpu(int64_t index) {
-  if (!has_gpu() || index < 0 || index >= c10::impl::VirtualGuardImpl(at::kCUDA).deviceCount()) {
+  if (!at::hasCUDA() || index < 0 || index >= c10::impl::VirtualGuardImpl(at::kCUDA).deviceCount()) {
     throw Error(CUPOLA_UNAVAILABLE, c10::str("libtorch has no GPU ", index, "; link its CUDA build, or ask for kCPU"));
   }
   return {at::kCUDA, static_cast<c10::DeviceIndex>(index)};
@@ -131,11 +129,11 @@ void check_input(const Input& input) {
 
 c10::Device choose_device(const Device& asked, std::optional<c10::Device> weights) {
   using Type = Device::DeviceType;
-  if (asked.device_type == Type::kDLA && !has_gpu()) {
+  if (asked.device_type == Type::kDLA && !at::hasCUDA()) {
     throw Error(CUPOLA_UNSUPPORTED, "a DLA takes its tensors from a GPU, and there is none");
   }
   if (asked.device_type == Type::kAuto && asked.gpu_id == 0) {
-    return weights ? *weights : has_gpu() ? c10::impl::VirtualGuardImpl(at::kCUDA).getDevice() : at::kCPU;
+    return weights ? *weights : at::hasCUDA() ? c10::impl::VirtualGuardImpl(at::kCUDA).getDevice() : at::kCPU;
   }
   const c10::Device device = asked.device_type == Type::kCPU ? at::kCPU : gpu(asked.gpu_id);
   if (weights && *weights != device) {

@@ -183,6 +183,11 @@ def load_if_ready() -> None:
         logging.log(logging.Level.Info, str(error))
 
 
+def _wait_for_this_threads_stream(gpu: int | None) -> None:
+    if gpu is not None:
+        torch.cuda.current_stream(gpu).synchronize()
+
+
 def perform(
     request: dict[str, Any],
     settings: _native.Settings,
@@ -192,13 +197,14 @@ def perform(
 ) -> Any:
     """What the bridge gives or writes for a request, as cupola/torch_entry.h describes it."""
     library = load()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
     # The work is on another thread, whose stream is not the caller's.
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
+    _wait_for_this_threads_stream(gpu)
 
     def work() -> Any:
         torch.ops.cupola._exchange(None if module is None else module._c, list(examples))
         written = _call(library, request, settings, data, progress)
+        _wait_for_this_threads_stream(gpu)
         return written or torch.ops.cupola._exchange(None, [])
 
     with Progress() as progress:

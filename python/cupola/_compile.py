@@ -28,6 +28,7 @@ def compile(
     inputs: Any = None,
     arg_inputs: Any = None,
     kwarg_inputs: Mapping[str, Any] | None = None,
+    enabled_precisions: Any = None,
     **settings: Any,
 ) -> Any:
     """Compiles `module` for its example inputs, each a tensor or an Input, and checks the engine against PyTorch.
@@ -35,6 +36,8 @@ def compile(
     Returns a CompiledModule with the original's signature, on the device that the model is on. The engine has its
     own copy of the weights. TorchScript gives a ScriptModule. docs/settings.md lists the settings.
     """
+    if enabled_precisions is not None:
+        settings["enabled_precisions"] = enabled_precisions
     if ir == "torch_compile" and not isinstance(module, ExportedProgram):
         _settings.make(settings)
         return torch.compile(module, backend="cupola", options=settings)
@@ -43,12 +46,11 @@ def compile(
         return ts.compile(module, inputs, arg_inputs=arg_inputs, kwarg_inputs=kwarg_inputs, **settings)
     if ir not in ("default", "dynamo"):
         raise InvalidArgumentError(f"ir must be 'default', 'dynamo', 'ts' or 'torch_compile', not {ir!r}")
-    if "input_signature" in settings and inputs is None:
-        inputs = settings.pop("input_signature")
+    given = _examples.or_signature(_examples.gather(inputs, arg_inputs, kwarg_inputs), settings)
 
     with Progress() as progress:
         progress.report("exporting")
-        job = Job.of(module, _examples.gather(inputs, arg_inputs, kwarg_inputs), settings)
+        job = Job.of(module, given, settings)
         if _settings.get(job.settings, "dryrun"):
             print(_fallback.dry_run(job))
             return module

@@ -26,6 +26,16 @@ def gather(inputs: Any, arg_inputs: Any, kwarg_inputs: Mapping[str, Any] | None)
     return tuple(args) if type(args) in (list, tuple) else (args,), dict(kwarg_inputs or {})
 
 
+def or_signature(given: Inputs | None, settings: dict[str, Any]) -> Inputs | None:
+    """Takes input_signature out of `settings`. It serves where there are no other examples."""
+    signature = gather(settings.pop("input_signature", None), None, None)
+    if signature is None or given is None:
+        return signature or given
+    if given[0]:
+        raise InvalidArgumentError("`inputs` and `input_signature` describe the same arguments: give only one")
+    return signature[0], given[1]
+
+
 def choose_device(given: Inputs, state: Sequence[torch.Tensor], asked: Any) -> torch.device:
     """The device that the model and its examples are on. Where neither has a tensor, the best one, or `asked`."""
     tensors = [*tensors_in(given), *state]

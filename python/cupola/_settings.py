@@ -36,7 +36,9 @@ def make(values: Mapping[str, Any]) -> _native.Settings:
         values = {"allow_gpu_fallback": True} | dict(values)
     # The backend decides which of the others have an effect.
     for name, value in sorted(values.items(), key=lambda item: item[0] != "backend"):
-        plain = str(Device(value)) if name == "device" and value is not None else value
+        plain: Any = str(Device(value)) if name == "device" and value is not None else value
+        if isinstance(plain, dict) and not plain:
+            plain = []  # users write {} for an empty set
         try:
             text = json.dumps(plain, default=_plain, allow_nan=False)
         except (TypeError, ValueError) as error:

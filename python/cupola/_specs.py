@@ -56,7 +56,9 @@ class Device:
         text = f"cuda:{gpu_id}" if name is None else str(name).lower().replace("gpu", "cuda")
         kind, _, index = text.partition(":")
         if kind not in ("cpu", "cuda", "dla") or not (index or "0").isdigit():
-            raise InvalidArgumentError(f"Cupola runs on 'cpu' or 'cuda:N', or with TensorRT 'dla:N', not on '{text}'")
+            raise InvalidArgumentError(
+                f"Cupola runs on 'cpu' or 'cuda:N', or with TensorRT 'dla:N', not on '{name or text}'"
+            )
         self.allow_gpu_fallback = allow_gpu_fallback
         self.dla_core = int(index or 0) if kind == "dla" else -1
         if kind == "dla":
@@ -85,7 +87,7 @@ class Input:
     """One tensor input: a fixed `shape`, or a range from `min_shape` to `max_shape` that is tuned at `opt_shape`.
 
     `dtype` defaults to the type of the model's weights. `tensor_domain` is the half-open interval that made-up
-    examples are drawn from. `shared_dims` maps axes to names; axes of one name always have the same size.
+    examples are drawn from, by default (0, 2). `shared_dims` maps axes to names; axes of one name have the same size.
     `profiles` are several ranges, each with those three shapes. The engine takes every size from the least to the
     greatest, and is tuned at each one's `opt_shape`.
     """
@@ -104,7 +106,7 @@ class Input:
         dtype: Any = None,
         format: Any = torch.contiguous_format,
         name: str = "",
-        tensor_domain: tuple[float, float] = (0, 2),
+        tensor_domain: tuple[float, float] | None = None,
         shared_dims: Mapping[int, str] | None = None,
         profiles: Sequence[Any] | Mapping[Any, Any] | None = None,
     ) -> None:
@@ -121,7 +123,7 @@ class Input:
         ranged = [given for given in (min_shape, opt_shape, max_shape) if given is not None]
         if len(ranged) != (3 if shape is None else 0):
             raise InvalidArgumentError("Input takes either a shape, or all of min_shape, opt_shape and max_shape")
-        shapes = [tuple(map(operator.index, given)) for given in (ranged if shape is None else [shape] * 3)]
+        shapes = [_sizes(given) for given in (ranged if shape is None else [shape] * 3)]
         self.min_shape, self.opt_shape, self.max_shape = shapes
         if len({len(given) for given in shapes}) != 1 or not all(
             0 <= a <= b <= c for a, b, c in zip(*shapes, strict=True)
@@ -135,12 +137,15 @@ class Input:
         self.format: torch.memory_format = getattr(format, "value", format)
         if self.format not in (torch.contiguous_format, _CHANNELS_LAST.get(rank, torch.contiguous_format)):
             raise InvalidArgumentError(f"an Input with {rank} axes cannot have the format {format!r}")
+        tensor_domain = (0, 2) if tensor_domain is None else tensor_domain
+        if not isinstance(tensor_domain, Sequence) or len(tensor_domain) != 2:
+            raise InvalidArgumentError(f"Input's tensor_domain is (low, high), not {tensor_domain!r}")
         if not tensor_domain[0] < tensor_domain[1]:
             raise InvalidArgumentError(f"Input's tensor_domain {tensor_domain} is empty")
         if not all(-rank <= axis < rank for axis in shared_dims or {}):
             raise InvalidArgumentError(f"shared_dims {shared_dims} names an axis that an Input with {rank} axes lacks")
         self.name = name
-        self.tensor_domain = tensor_domain
+        self.tensor_domain: tuple[float, float] = tensor_domain
         self.shared_dims = {axis % rank: label for axis, label in (shared_dims or {}).items()}
 
     @classmethod
@@ -173,6 +178,13 @@ class Input:
     def __repr__(self) -> str:
         shapes = f"min_shape={self.min_shape}, opt_shape={self.opt_shape}, max_shape={self.max_shape}"
         return f"Input({shapes if self.dynamic_axes else self.opt_shape}, dtype={self.dtype})"
+
+
+def _sizes(shape: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, shape))
+    except TypeError:
+        raise InvalidArgumentError(f"a shape is whole numbers, such as (1, 3, 224, 224), not {shape!r:.60}") from None
 
 
 def _profile(given: Any) -> Input:

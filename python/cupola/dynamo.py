@@ -75,22 +75,28 @@ def refit_module_weights(
 
 
 def backend(
-    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="cupola", options={...})` calls.
 
     Dynamo passes the weights as arguments of each call, and every change to them is honoured. docs/fallback.md says
-    which of them are folded into the engines.
+    which of them are folded into the engines. `mode` steers only Inductor.
     """
     return torch.compiler.disable(_torch_compile.function_for(graph, example_inputs, options or {}))  # type: ignore[no-any-return]
 
 
 def backend_for_tensorrt(
-    graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """What the backends "tensorrt" and "torch_tensorrt" are, unless Torch-TensorRT has registered its own."""
     if getattr(importlib.util.find_spec("torch_tensorrt"), "name", None) == "torch_tensorrt":
         raise UnavailableError(
             "Torch-TensorRT is installed and owns this backend's name: import it first, or ask for backend='cupola'"
         )
-    return backend(graph, example_inputs, options)
+    return backend(graph, example_inputs, options, mode)

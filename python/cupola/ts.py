@@ -90,7 +90,7 @@ def _perform(action: str, source: Any, method: str, given: _eager.Inputs | None,
     module = _scripted(source)
     if not module._c._has_method(method):
         raise InvalidArgumentError(f"the module has no method '{method}'")
-    given = given or _examples.gather(options.pop("input_signature", None), None, None)
+    given = _examples.or_signature(given, options)
     if given is None:
         raise InvalidArgumentError("a TorchScript module needs example inputs: pass inputs=[...]")
     if "capability" in options:

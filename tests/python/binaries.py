@@ -21,6 +21,14 @@ def execute(*command, status=0, **options):
     return done
 
 
+def libtorch_on_a_gpu():
+    """The environment for a program that has no Python to load PyTorch's libraries for it."""
+    root = Path(torch.__file__).parent
+    folders = [root / "lib", *root.parent.glob("nvidia/*/lib"), os.environ.get("LD_LIBRARY_PATH")]
+    # TorchScript's own fuser would compile kernels for the references.
+    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, filter(None, folders))), "PYTORCH_TENSOREXPR": "0"}
+
+
 def export(path, model, *inputs, **options):
     torch.export.save(torch.export.export(model, inputs, **options), path)
     return path

@@ -58,10 +58,39 @@ def test_nested_inputs_have_their_names_types_and_layouts(device):
     image = cupola.Input((1, 2, 3, 4), dtype=cupola.dtype.f64, format=cupola.memory_format.channels_last, name="image")
     model = module_of(lambda pair: pair[0] + pair[1])
     signature = ((image, cupola.Input((4,), dtype=torch.int64)),)
-    fast = cupola.compile(model, input_signature=signature, device=cupola.Device(device), backend=device)
+    fast = cupola.compile(
+        model, input_signature=signature, device=cupola.Device(device), backend=device, optimization_level=0
+    )
     ports = [(port["name"], port["dtype"]) for port in fast.inspect()["inputs"]]
     assert (ports, fast.device.type) == ([("image", "float64"), ("pair_1", "int64")], device)
     assert_matches(fast, model, (image.example_tensor(device=device), torch.arange(4, device=device)))
+
+
+@pytest.mark.parametrize("ir", ["dynamo", pytest.param("ts", marks=pytest.mark.bridge)])
+def test_arguments_are_taken_as_users_write_them(ir):
+    model, x = mlp("cpu"), torch.randn(4, 16)
+    spec = cupola.Input([4, 16], tensor_domain=None)
+    assert_matches(cupola.compile(model, ir, [], input_signature=(spec,), torch_executed_ops={}), model, x)
+    assert 1e-5 < (cupola.compile(model, ir, [x], None, None, {torch.half})(x) - model(x)).abs().max() < 0.05
+    with pytest.raises(cupola.InvalidArgumentError, match="give only one"):
+        cupola.compile(model, ir, [x], input_signature=(spec,))
+
+
+def test_torch_compile_takes_a_mode():
+    model, x = mlp("cpu"), torch.randn(4, 16)
+    with torch.no_grad():
+        assert_matches(torch.compile(model, backend=cupola.dynamo.backend_for_tensorrt, mode="max-autotune"), model, x)
+
+
+def test_a_malformed_input_or_device_is_named():
+    for make, message in [
+        (lambda: cupola.Input(3), "whole numbers.*not 3"),
+        (lambda: cupola.Input((1.5, 3)), r"not \(1.5, 3\)"),
+        (lambda: cupola.Input((3,), tensor_domain=(1,)), r"is \(low, high\)"),
+        (lambda: cupola.Device({"gpu_id": 0}), "not on '{'gpu_id': 0}'"),
+    ]:
+        with pytest.raises(cupola.InvalidArgumentError, match=message):
+            make()
 
 
 def test_each_logging_context_sets_its_level(capfd):
@@ -89,7 +118,7 @@ def test_debug_logs_and_the_tuning_settings_decide_what_is_timed(tmp_path, capfd
 
 def test_cuda_graphs_are_switched(device, capfd):
     model, x = mlp(device), torch.randn(4, 16, device=device)
-    fast, runtime = cupola.compile(model, inputs=[x], check=False), cupola.runtime
+    fast, runtime = cupola.compile(model, inputs=[x], check=False, optimization_level=0), cupola.runtime
 
     def records():
         with cupola.logging.debug():

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 import cupola
 from bench.weights import randomise
-from binaries import BUILD, SOURCE, execute
+from binaries import BUILD, SOURCE, execute, libtorch_on_a_gpu
 from cupola import _bridge, _jit
 from cupola.accuracy import assert_matches
 from small_models import Counter, convnet, mlp
@@ -68,7 +67,7 @@ def engines(module):
 def test_each_way_in_gives_one_engine(ir, device):
     model, x = mlp(device), torch.randn(5, 16, device=device)
     source = {"default": _jit.trace(model, x), "ts": model, "torchscript": _jit.script(model)}[ir]
-    fast = cupola.compile(source, ir, [ROWS], require_full_compilation=True)
+    fast = cupola.compile(source, ir, [ROWS], require_full_compilation=True, optimization_level=0)
     assert isinstance(fast, torch.jit.ScriptModule) and "aten::" not in operators(fast)
     (engine,) = engines(fast)
     assert engine["backend"] == device
@@ -92,7 +91,9 @@ def test_profiles_are_tuned_for_and_random_numbers_follow_the_seed():
 def test_control_flow_and_nested_inputs_reload_in_a_new_process(device, tmp_path):
     a, b = torch.rand(3, 16, device=device), torch.randn(3, 16, device=device)
     model = Winding().eval().to(device)
-    fast = cupola.ts.compile(model, input_signature=((ROWS, ROWS), [ROWS, ROWS]), min_block_size=1)
+    fast = cupola.ts.compile(
+        model, input_signature=((ROWS, ROWS), [ROWS, ROWS]), min_block_size=1, optimization_level=0
+    )
     assert all(kind in operators(fast) for kind in ("prim::If", "prim::Loop", "special_i1"))
     assert "aten::linear" not in operators(fast)
     assert fast.width() == 4 and not hasattr(fast, "_finish")
@@ -126,7 +127,9 @@ def test_a_method_becomes_an_engine_and_a_module_again(device):
     model, x = Flagged(), torch.randn(4, device=device)
     named = cupola.Input((4,), name="pixels")
     for ir in ("ts", "dynamo"):
-        engine = cupola.convert_method_to_trt_engine(model, "halves", [named], ir=ir, device=device)
+        engine = cupola.convert_method_to_trt_engine(
+            model, "halves", [named], ir=ir, device=device, optimization_level=0
+        )
         assert_matches(cupola.ts.embed_engine_in_new_module(engine, device, ["pixels"]), model.halves, x)
     with pytest.raises(cupola.InvalidArgumentError, match=r"not the engine's: \(pixels\)"):
         cupola.ts.embed_engine_in_new_module(engine, device, ["x"])
@@ -146,7 +149,7 @@ def test_support_is_checked_by_method_and_a_dry_run_builds_nothing(capfd):
 def test_a_frozen_module_takes_other_types_and_layouts(device):
     model, x = convnet(device), torch.randn(2, 3, 12, 12, device=device).half()
     spec = cupola.Input(x.shape, dtype=cupola.dtype.half, format=cupola.memory_format.channels_last)
-    fast = cupola.compile(_jit.freeze(_jit.script(model)), inputs=[spec])
+    fast = cupola.compile(_jit.freeze(_jit.script(model)), inputs=[spec], optimization_level=0)
     assert engines(fast)[0]["inputs"][0]["dtype"] == "float16"
     assert_matches(lambda x: fast(x.half()), model, x.float())
 
@@ -171,7 +174,7 @@ def test_fused_attention_compiles_whole(device):
     model = randomise(nn.Sequential(nn.TransformerEncoder(layers[0], 1), layers[1], Attends()), [x.cpu()]).to(device)
     for module in (_jit.trace(model, x, check_trace=False), _jit.script(model)):
         assert "_native_multi_head_attention" in operators(module)
-        fast = cupola.compile(module, inputs=[spec], require_full_compilation=True)
+        fast = cupola.compile(module, inputs=[spec], require_full_compilation=True, optimization_level=0)
         torch.testing.assert_close(fast(x), module(x), atol=1e-4, rtol=1e-4)
 
 
@@ -266,7 +269,7 @@ def test_engines_follow_the_stream_and_leave_results_where_torchscript_does():
             return y, torch.special.i1(y.tanh()).cpu() + 1
 
     model, x = Mixed().eval(), torch.randn(4, 16, device="cuda")
-    fast = cupola.compile(model, "ts", [x], min_block_size=1)
+    fast = cupola.compile(model, "ts", [x], min_block_size=1, optimization_level=0)
     late = torch.zeros_like(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -279,7 +282,7 @@ def test_engines_follow_the_stream_and_leave_results_where_torchscript_does():
 @pytest.mark.gpu
 def test_a_saved_module_moves_between_devices(tmp_path):
     model, x = mlp("cuda"), torch.randn(4, 16)
-    cupola.save(cupola.compile(model, "ts", [x.cuda()]), tmp_path / "a.ts")
+    cupola.save(cupola.compile(model, "ts", [x.cuda()], optimization_level=0), tmp_path / "a.ts")
     assert_matches(cupola.load(tmp_path / "a.ts"), model, x.cuda())
     assert_matches(cupola.load(tmp_path / "a.ts", "cpu"), model.cpu(), x)
 
@@ -349,10 +352,7 @@ def test_the_bridge_exports_all_that_its_headers_declare():
 @pytest.mark.gpu
 def test_the_cpp_tests_pass_on_a_gpu(tmp_path):
     execute(sys.executable, SOURCE / "bridge" / "tests" / "save_models.py", tmp_path, "cuda")
-    environment = os.environ | {"CUPOLA_BRIDGE_MODELS": str(tmp_path), "CUPOLA_BRIDGE_DEVICE": "cuda"}
-    # Python loads PyTorch's own copies of NVIDIA's libraries first, and a program must be pointed at them.
-    folders = [*Path(torch.__file__).parents[1].glob("nvidia/*/lib"), os.environ.get("LD_LIBRARY_PATH")]
-    environment["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, filter(None, folders)))
+    environment = libtorch_on_a_gpu() | {"CUPOLA_BRIDGE_MODELS": str(tmp_path), "CUPOLA_BRIDGE_DEVICE": "cuda"}
     shards = [
         subprocess.Popen(
             [BUILD / "tests" / "bridge_test", "--gtest_brief=1"],

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import cupola
-from binaries import BUILD, SOURCE, execute, export
+from binaries import BUILD, SOURCE, execute, export, libtorch_on_a_gpu
 from cupola import _jit
 from cupola.accuracy import assert_matches
 from small_models import convnet, mlp
@@ -21,7 +21,9 @@ TORCHTRTC = BUILD / "bin" / "torchtrtc"
 
 
 def torchtrtc(*arguments, device="cpu", **options):
-    return execute(TORCHTRTC, *arguments, "-d", "gpu" if device == "cuda" else device, **options)
+    if device == "cuda":
+        return execute(TORCHTRTC, *arguments, "-d", "gpu", "-O", "0", env=libtorch_on_a_gpu(), **options)
+    return execute(TORCHTRTC, *arguments, "-d", device, **options)
 
 
 def library(folder, source, *flags):
