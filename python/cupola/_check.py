@@ -10,7 +10,17 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _calibration, _capture, _check_lowered, _eager, _host_inputs, _native, _settings, accuracy
+from cupola import (
+    _attributes,
+    _calibration,
+    _capture,
+    _check_lowered,
+    _eager,
+    _host_inputs,
+    _native,
+    _settings,
+    accuracy,
+)
 from cupola._errors import AccuracyError, CupolaError, IndexOutOfRangeError, InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._module import CompiledModule
@@ -145,6 +155,8 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
     corners: Sequence[Shapes] = [*_shapes(job, engine), *(shapes for shapes, _ in job.branches.exports)]
     if job.data.is_calibration:
         job = dataclasses.replace(job, examples=job.data.as_examples(job.examples, 0))
+    if job.model is not None:
+        _check_attributes(job.model, {"forward": job.examples.at(corners[0])})
     if _check_lowered.is_quantised(reports := _lowered(job, engine)):
         if _check_lowered.needs_real_data(reports) and not job.data.is_calibration:
             return  # the cache holds the error that was measured, and the examples need not be like its data
@@ -213,6 +225,15 @@ def _check_second_call(
         )
 
 
+def _check_attributes(model: torch.nn.Module, calls: dict[str, _eager.Inputs]) -> None:
+    """State outside a buffer may first show after any number of calls, as at the end of a warm-up."""
+    if names := _attributes.hidden_state(model, calls):
+        raise AccuracyError(
+            f"the model changes {', '.join(map(repr, names))} from call to call, and its result may depend on that. "
+            f"{_USE_BUFFERS} (check=False skips this check.)"
+        )
+
+
 def check_methods_in_turn(model: torch.nn.Module, jobs: Mapping[str, Job], compiled: CompiledModule) -> None:
     """Each export sees one method, and so misses what that leaves for another outside a buffer."""
     job, engine = next(iter(jobs.values())), compiled._engine
@@ -237,6 +258,7 @@ def check_methods_in_turn(model: torch.nn.Module, jobs: Mapping[str, Job], compi
         raise AccuracyError(
             f"one method changes what another gives, which the engine misses: {report.problem}. {_USE_BUFFERS}"
         )
+    _check_attributes(model, calls)
 
 
 def _scaled(inputs: _eager.Inputs, factor: float) -> _eager.Inputs:

@@ -42,6 +42,20 @@ def for_engine(engine: _native.Engine, source: Any, strict: bool = True) -> dict
     return _capture.readable(tensors)
 
 
+def _overlapping(weights: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """The sets of weights whose bytes lie among each other's."""
+    plain = {name: tensor for name, tensor in weights.items() if tensor.layout == torch.strided and tensor.numel() > 0}
+    sets: list[list[str]] = []
+    end = 0
+    for name, tensor in sorted(plain.items(), key=lambda entry: entry[1].data_ptr()):
+        if tensor.data_ptr() >= end:
+            sets.append([])
+        sets[-1].append(name)
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        end = max(end, tensor.data_ptr() + (last + 1) * tensor.itemsize)
+    return [names for names in sets if len(names) > 1]
+
+
 class Outline:
     """The names, shapes and ties of a partly compiled model's weights, of which no one engine knows them all."""
 
@@ -50,6 +64,7 @@ class Outline:
         self._shapes = {name: tensor.shape for name, tensor in weights.items()}
         sets: dict[Any, list[str]] = {}
         self._tied = {}
+        self._overlapping = _overlapping(weights)
         for name, tensor in weights.items():
             is_plain = tensor.layout == torch.strided and tensor.numel() > 0
             key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if is_plain else name
@@ -70,4 +85,10 @@ class Outline:
             if name in spread and not torch.equal(spread[name], tensor.to(spread[name].device)):
                 raise InvalidArgumentError(f"{self._tied[name]} are one tied weight, but their new values differ")
             spread |= dict.fromkeys(self._tied[name], tensor)
+        for names in self._overlapping:
+            given, stale = [n for n in names if n in tensors], [n for n in names if n not in spread]
+            if given and stale:
+                raise InvalidArgumentError(
+                    f"'{given[0]}' and '{stale[0]}' are different views of one storage: give new values for both"
+                )
         return spread

@@ -16,6 +16,7 @@
 #include "lower/table.hpp"
 #include "platform/log.hpp"
 #include "precision/precision.hpp"
+#include "runtime/overlaps.hpp"
 #include "runtime/tensorrt_engine.hpp"
 
 struct cupola_partition {
@@ -135,6 +136,11 @@ class Request {
     blueprint.weights = std::move(weights);
     precision::lower_precision(blueprint, settings, progress(), for_onnx || settings.text("backend") == kTensorRt);
     note_consumed_weights(blueprint);
+    std::vector<WeightSource> sources;
+    for (const aten::Weight& weight : program_.weights) {
+      sources.push_back({weight.name, weight.tensor, weight.source.begin, weight.source.end});
+    }
+    note_overlaps(blueprint, std::move(sources));
     return blueprint;
   }
 

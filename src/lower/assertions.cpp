@@ -22,6 +22,8 @@ void require_at_run_time(Builder& builder, std::span<const Value> conditions) {
   }
   for (Update& update : graph.updates) results.push_back(&update.node);
   if (results.empty()) return;
+  // A scatter that carried it would no longer write in place.
+  std::ranges::stable_partition(results, [&](const NodeId* id) { return graph[*id].prim != Prim::Scatter; });
   const auto has_elements = [&](const NodeId* id) { return element_count(graph[*id].shape).range().min > 0; };
   const auto found = std::ranges::find_if(results, has_elements);
   NodeId& carrier = *(found != results.end() ? *found : results[0]);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "lower/assertions.hpp"
+#include "lower/failed_calls.hpp"
 #include "lower/interpreter.hpp"
 
 namespace cupola {
@@ -58,7 +59,8 @@ class ProgramLowering {
     }
     apply_mutations();
     for (const Origin& origin : origins_) record_update(origin);
-    require_at_run_time(builder_, interpreter_.assertions());
+    // On a GPU eager does not outlive a bad index, and the conditions would add kernels to each step of decoding.
+    require_at_run_time(builder_, guard_state(builder_, interpreter_.assertions(), program_.device == "cpu"));
     if (const Value calls = interpreter_.random_state()) {
       const Tensor zero = Tensor::allocate(DType::I64, {});
       zero.set(0, int64_t{0});

@@ -8,6 +8,7 @@
 #include "ir/error.hpp"
 #include "plan/constant_store.hpp"
 #include "runtime/lowered_refit.hpp"
+#include "runtime/overlaps.hpp"
 
 namespace cupola {
 namespace {
@@ -84,6 +85,7 @@ void Model::describe() {
   for (const auto& engine : *engines_) {
     methods_.push_back(std::make_unique<Method>(*engine));
     for (const auto& [name, weight] : engine->blueprint().weights) {
+      if (!overlapping_names(name).empty()) continue;
       std::optional<Tensor>& listed = weights[name];
       if (weight.use == NamedWeight::Use::Held) listed = Tensor{weight.tensor.dtype, weight.tensor.shape, nullptr};
     }

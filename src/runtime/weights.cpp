@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ir/error.hpp"
+#include "runtime/overlaps.hpp"
 
 namespace cupola {
 namespace {
@@ -83,6 +84,24 @@ std::map<Identity, Replacement> match(std::span<const Blueprint> methods, const 
   return replacements;
 }
 
+// In PyTorch, loading one view of a storage changes the others.
+void refuse_stale_views(const Blueprint& method, const NamedTensors& tensors,
+                        const std::map<Identity, Replacement>& replacements) {
+  const auto is_stale = [&](const std::string& name) {
+    const auto entry = method.weights.find(name);
+    return entry != method.weights.end() && entry->second.use != Use::Unused &&
+           !replacements.contains(identity_of(entry->second.tensor));
+  };
+  for (const auto& [key, weight] : method.weights) {
+    const std::vector<std::string> names = overlapping_names(key);
+    const auto given = std::ranges::find_if(names, [&](const std::string& name) { return tensors.contains(name); });
+    const auto stale = std::ranges::find_if(names, is_stale);
+    if (given == names.end() || stale == names.end()) continue;
+    fail(ErrorKind::InvalidArgument, "'{}' and '{}' are different views of one storage: give new values for both",
+         *given, *stale);
+  }
+}
+
 }  // namespace
 
 bool is_same_tensor(const Tensor& a, const Tensor& b) {
@@ -136,6 +155,7 @@ std::map<std::string, NamedWeight> named_constants(Graph& graph) {
 
 void replace_weights(std::span<Blueprint> methods, const NamedTensors& tensors) {
   const std::map<Identity, Replacement> replacements = match(methods, tensors);
+  for (const Blueprint& method : methods) refuse_stale_views(method, tensors, replacements);
   const auto replace = [&](Tensor& tensor) {
     if (const auto found = replacements.find(identity_of(tensor)); found != replacements.end()) {
       tensor = found->second.tensor;

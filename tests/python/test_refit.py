@@ -239,3 +239,22 @@ def test_a_mutable_module_sees_changes_that_keep_the_sums_of_the_bits(device, ch
 def test_a_mutable_module_refuses_state_that_it_would_lose():
     with pytest.raises(cupola.UnsupportedError, match="updates a buffer"):
         cupola.MutableTorchTensorRTModule(Counter())(torch.ones(4))
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda weight: weight[1:]])
+@pytest.mark.parametrize("settings", [{}, {"torch_executed_modules": ["1"], "min_block_size": 1}])
+def test_a_refit_of_one_view_of_a_storage_must_name_the_other(view, settings, tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4, bias=False)).eval(), torch.randn(2, 4)
+    model[1].weight = nn.Parameter(view(model[0].weight.detach()))
+    modules = [cupola.compile(model, inputs=[x], **settings)]
+    if not settings:
+        cupola.save(modules[0], tmp_path / "views.cupola")
+        modules.append(cupola.load(tmp_path / "views.cupola", "cpu"))
+    model.load_state_dict({"0.weight": torch.randn(4, 4)}, strict=False)
+    for fast in modules:
+        fast.refit({"0.bias": model[0].bias})
+        fast.refit(model.state_dict())
+        for name, other in (("0.weight", "1.weight"), ("1.weight", "0.weight")):
+            with pytest.raises(cupola.InvalidArgumentError, match=f"'{name}' and '{other}' are different views"):
+                fast.refit({name: model.state_dict()[name] * 2})
+        assert_matches(fast, model, x)

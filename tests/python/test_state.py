@@ -248,8 +248,9 @@ def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
     works = [group["work"] for group in fast.inspect()["groups"]]
     before_attention = [works[i - 2 : i] for i, work in enumerate(works) if work.startswith("attention")]
     assert len(before_attention) == config.num_hidden_layers
-    # On a GPU, other small steps may be moved beside these.
-    assert device == "cuda" or all("matmul" in first and "pointwise" in then for first, then in before_attention)
+    # On a GPU, other small steps may be moved beside these. On the CPU, the first layer also checks the indices.
+    later = before_attention[1:]
+    assert device == "cuda" or all("matmul" in first and "pointwise" in then for first, then in later)
 
     prompts = [[7], [1, 50, 3], list(range(100, 120))]
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
@@ -277,3 +278,16 @@ def test_the_example_generates_eagers_text_with_a_pretrained_model(device, reque
         sys.executable, example, "--model", model, "--device", device, "--tokens", "30", "--compare"
     ).stdout
     assert "blue" in printed and "gives the same tokens" in printed
+
+
+def test_a_bad_token_leaves_a_sequence_as_it_was():
+    config = CONFIGS["llama"]()
+    config.vocab_size, config.eos_token_id, config.bos_token_id = 200, None, None
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    fast = cupola.generation.compile(model, max_length=8, optimization_level=0, check=False)
+    tokens = torch.tensor([[1, 50, 3, 9]])
+    fast.prefill(tokens[:, :3])
+    for method, bad in ((fast.decode, [200]), (fast.prefill, [4, 200]), (fast.prefill, [4] * 6)):
+        with pytest.raises(cupola.IndexOutOfRangeError):
+            method(torch.tensor([bad]))
+    torch.testing.assert_close(fast.decode(tokens[:, 3:]), model(tokens).logits[:, -1])

@@ -1,0 +1,159 @@
+"""Finds state that a model keeps in plain attributes, which an export fixes at the values that it met.
+
+A copy of the model is called twice. What the second call changes is no cache that is filled once. For a third call each
+such value gives way to a stand-in, which shows whether it only feeds other attributes, as a count of calls does.
+"""
+
+import collections
+import contextlib
+import logging
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils import _pytree as pytree
+
+from cupola import _eager
+
+_DEEPEST = 6
+_NOT_THE_MODELS = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, torch.Tensor)
+_MODULE_MEMBERS = frozenset(vars(torch.nn.Module()))
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
+_OTHER_OPERATORS = ("neg", "pos", "abs", "invert", "round", "lt", "le", "gt", "ge", "eq", "ne", "call", "next")
+_ITEMS = ("getitem", "setitem", "delitem")
+_DECISIONS = ("bool", "int", "float", "index", "len", "iter", "contains", "hash", "array")
+
+
+class _Used(BaseException):
+    """Not an Exception, which the model might catch."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+
+class _StandIn:
+    """What is computed from one is another. It raises where its value would steer Python or reach a real tensor."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._stands_for = names
+
+    def __getattr__(self, name: str) -> "_StandIn":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __format__(self, spec: str) -> str:
+        return "?"
+
+    def _derive(self, *args: Any, **kwargs: Any) -> "_StandIn":
+        return _StandIn(_names_in((self, args, kwargs)))
+
+    def _decide(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _Used(self._stands_for)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> "_StandIn":
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        writes = name in ("__setitem__", "__set__", *(f"__i{each}__" for each in _BINARY))
+        writes |= name.endswith("_") and not name.endswith("__")
+        if _eager.tensors_in((args[:1] if writes else (), kwargs.get("out"))):
+            raise _Used(_names_in((args, kwargs)))
+        return cls(_names_in((args, kwargs)))
+
+
+for _name in (*_BINARY, *(f"r{each}" for each in _BINARY), *_OTHER_OPERATORS, *_ITEMS):
+    setattr(_StandIn, f"__{_name}__", _StandIn._derive)
+for _name in _DECISIONS:
+    setattr(_StandIn, f"__{_name}__", _StandIn._decide)
+
+
+def _names_in(tree: Any) -> list[str]:
+    leaves = pytree.tree_leaves(tree)
+    leaves += [end for leaf in leaves if isinstance(leaf, slice) for end in (leaf.start, leaf.stop, leaf.step)]
+    return sorted({name for leaf in leaves if isinstance(leaf, _StandIn) for name in leaf._stands_for})
+
+
+class _Slot(NamedTuple):
+    table: Any
+    key: Any
+    mark: Any  # differs once the value has changed
+    held: Any  # so that no new tensor takes the address of an old one
+
+
+def _mark(value: Any, depth: int = 0) -> Any:
+    if isinstance(value, torch.Tensor):
+        # An export follows writes in place, so only another tensor is a change.
+        return (value.data_ptr() if value.layout == torch.strided and value.numel() else 0), value.shape
+    if isinstance(value, list | tuple | set | collections.deque) and depth < _DEEPEST:
+        return [_mark(each, depth + 1) for each in value]
+    if isinstance(value, dict):
+        return list(map(_mark, value))
+    if isinstance(value, _NOT_THE_MODELS) or hasattr(value, "__dict__"):
+        return type(value)
+    return value.tobytes() if hasattr(value, "tobytes") else repr(value)
+
+
+def _slots(owner: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, _Slot]]:
+    if id(owner) in seen or isinstance(owner, _NOT_THE_MODELS) or depth > _DEEPEST:
+        return
+    seen.add(id(owner))
+    table: Any = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
+    is_module = isinstance(owner, torch.nn.Module)
+    for key, value in list(enumerate(table) if isinstance(table, list) else table.items()):
+        if is_module and key in _MODULE_MEMBERS:
+            continue
+        name = f"{path}[{key!r}]" if table is owner else f"{path}.{key}".removeprefix(".")
+        yield name, _Slot(table, key, _mark(value), _eager.tensors_in(value))
+        # A method's view of its model adds nothing to the names.
+        yield from _slots(value, path if key == "_viewed" else name, seen, depth + 1)
+    if is_module:
+        for key, buffer in owner._buffers.items():
+            # One that grows cannot be an engine's state.
+            yield f"{path}.{key}".removeprefix("."), _Slot(owner._buffers, key, getattr(buffer, "shape", None), None)
+        for key, child in owner._modules.items():
+            yield from _slots(child, f"{path}.{key}".removeprefix("."), seen, depth)
+
+
+class _Probe(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def _call(self, calls: dict[str, _eager.Inputs]) -> list[Any]:
+        results = []
+        for name, inputs in calls.items():
+            args, kwargs = _eager.copy_inputs(inputs)
+            results.append((self.model if name == "forward" else getattr(self.model, name))(*args, **kwargs))
+        return results
+
+    def _changed_by(self, calls: dict[str, _eager.Inputs]) -> dict[str, _Slot]:
+        before = dict(_slots(self.model, "", set()))
+        self._call(calls)
+        after = _slots(self.model, "", set())
+        return {name: slot for name, slot in after if name not in before or before[name].mark != slot.mark}
+
+    def forward(self, calls: dict[str, _eager.Inputs]) -> list[str]:
+        changing = self._changed_by(calls) and self._changed_by(calls)
+        if not changing:
+            return []
+        with contextlib.ExitStack() as stack:
+            for name, (table, key, _, _) in changing.items():
+                # What cannot be copied is shared with the user's model.
+                stack.callback(table.__setitem__, key, table[key])
+                table[key] = _StandIn([name])
+            try:
+                return _names_in(self._call(calls))
+            except _Used as used:
+                return used.names
+            except (TypeError, ValueError, RuntimeError, AssertionError):
+                return list(changing)  # something would not take a stand-in
+
+
+def hidden_state(model: torch.nn.Module, calls: dict[str, _eager.Inputs]) -> list[str]:
+    """The attributes that these calls of the model's methods go on changing, and on which a result may depend."""
+    try:
+        names: list[str] = _eager.run(_Probe(model), ((calls,), {}))[0]
+    except IndexError:
+        return []  # the examples do not fit one after another, as in a short cache
+    return names
