@@ -1,8 +1,8 @@
 """The other ways to run a model. Each takes the model and its input buffers, and returns a callable."""
 
 import dataclasses
+import functools
 import importlib
-import io
 from collections.abc import Callable
 from typing import Any
 
@@ -72,12 +72,10 @@ def _torchscript(model: torch.nn.Module, buffers: Buffers) -> Function:
     return frozen
 
 
-def _onnx_of(model: torch.nn.Module, buffers: Buffers) -> bytes:
-    file: Any = io.BytesIO()
-    # The exporter passes every default by position, which Transformers' models refuse unless they are wrapped.
-    wrapped = torch.nn.Sequential(model).eval()
-    torch.onnx.export(wrapped, buffers[0], file, input_names=["input"], opset_version=20, dynamo=False)
-    return bytes(file.getvalue())
+@functools.cache
+def _onnx_of(model: torch.nn.Module, example: torch.Tensor) -> bytes:
+    program: Any = torch.onnx.export(model, (example,), input_names=["input"], verbose=False)
+    return bytes(program.model_proto.SerializeToString())
 
 
 def _on_arrays(run: Callable[[Any], Any], buffers: Buffers) -> Function:
@@ -90,7 +88,7 @@ def _onnxruntime(model: torch.nn.Module, buffers: Buffers) -> Function:
     onnxruntime = importlib.import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_onnx_of(model, buffers), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(_onnx_of(model, *buffers[0]), options, ["CPUExecutionProvider"])
     return _on_arrays(lambda array: session.run(None, {"input": array}), buffers)
 
 
@@ -98,7 +96,7 @@ def _openvino(model: torch.nn.Module, buffers: Buffers) -> Function:
     core = importlib.import_module("openvino").Core()
     # Left to itself, it computes in bfloat16 where the processor can.
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    request = core.compile_model(core.read_model(_onnx_of(model, buffers)), "CPU", options).create_infer_request()
+    request = core.compile_model(core.read_model(_onnx_of(model, *buffers[0])), "CPU", options).create_infer_request()
     return _on_arrays(lambda array: request.infer([array], share_inputs=True, share_outputs=True), buffers)
 
 
@@ -108,6 +106,6 @@ PEERS = {
     "inductor": Peer(("cpu", "cuda"), _inductor, in_graph=True, slow=True),
     "tensorrt": Peer(("cuda",), _tensorrt, in_graph=True, slow=True, needs="torch_tensorrt"),
     "torchscript": Peer(("cpu",), _torchscript, slow=True),
-    "onnxruntime": Peer(("cpu",), _onnxruntime, slow=True, needs="onnxruntime"),
+    "onnxruntime": Peer(("cpu",), _onnxruntime, slow=True, needs="onnxscript"),
     "openvino": Peer(("cpu",), _openvino, slow=True, needs="openvino"),
 }
