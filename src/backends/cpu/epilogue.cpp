@@ -90,7 +90,7 @@ bool Epilogue::match(const Program& program, const std::vector<Slot>& slots) {
 
   const Reader reader(program);
   int id = store.args[0];
-  const Activation activation = reader.activation(id, low_, high_);
+  activation_ = reader.activation(id, low_, high_);
   const auto take_addend = [&](int arg) {
     const auto addend = code[arg].code == Code::Load ? rows_of(code[arg], slots) : std::nullopt;
     if (addend) addends_.insert(addends_.begin(), *addend);
@@ -98,7 +98,7 @@ bool Epilogue::match(const Program& program, const std::vector<Slot>& slots) {
   };
   while (addends_.size() < 2 && reader.applies(id, Op::Add)) id = reader.beside(id, Op::Add, take_addend);
   if (id < 0 || code[id].code != Code::Accumulator || code[id].type != DType::F32) return false;
-  finish_ = layer_kernels().ending(activation, static_cast<int>(addends_.size()));
+  finish_ = layer_kernels().ending(activation_, static_cast<int>(addends_.size()));
   return true;
 }
 

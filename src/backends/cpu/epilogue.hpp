@@ -15,6 +15,9 @@ class Epilogue {
   size_t scratch_bytes() const { return program_.scratch_bytes; }
   // It then costs little to start, so the smallest tiles suit it best: their stores overlap the next one's sums.
   bool takes_one_pass() const { return finish_ != nullptr; }
+  bool fits_in_registers() const {
+    return takes_one_pass() && activation_ != Activation::Silu && activation_ != Activation::Gelu;
+  }
 
   // On one thread.
   class Runner {
@@ -22,6 +25,8 @@ class Epilogue {
     Runner(const Epilogue& epilogue, const Call& call, std::byte* scratch);
     // `sums` has room for whole vectors.
     void run(const Block& sums, int64_t row, int64_t rows, int64_t column, int64_t columns);
+    // For an epilogue that takes one pass.
+    EndingTile tile_at(const Block& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const;
 
    private:
     const Epilogue& epilogue_;
@@ -34,16 +39,29 @@ class Epilogue {
 
   TileProgram program_;
   LayerKernels::Finish finish_ = nullptr;
+  Activation activation_ = Activation::None;
   Window result_;
   std::vector<Window> addends_;
   float low_ = 0, high_ = 0;
 };
 
+inline EndingTile Epilogue::Runner::tile_at(const Block& sums, int64_t row, int64_t rows, int64_t column,
+                                            int64_t columns) const {
+  const auto at = [&](const Block& block) { return Block{block.row<float>(row) + column, block.row_stride}; };
+  return {at(result_),
+          sums,
+          {at(addends_[0]), at(addends_[1])},
+          epilogue_.low_,
+          epilogue_.high_,
+          rows,
+          columns,
+          epilogue_.activation_,
+          static_cast<int>(epilogue_.addends_.size())};
+}
+
 inline void Epilogue::Runner::run(const Block& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) {
   if (!epilogue_.takes_one_pass()) return interpreter_.run_epilogue(sums, row, rows, column, columns);
-  const auto at = [&](const Block& block) { return Block{block.row<float>(row) + column, block.row_stride}; };
-  epilogue_.finish_(
-      {at(result_), sums, {at(addends_[0]), at(addends_[1])}, epilogue_.low_, epilogue_.high_, rows, columns});
+  epilogue_.finish_(tile_at(sums, row, rows, column, columns));
 }
 
 }  // namespace cupola::cpu

@@ -17,19 +17,6 @@ HWY_BEFORE_NAMESPACE();
 namespace cupola::cpu::HWY_NAMESPACE {
 namespace {
 
-// The same operations, in the same order, as the program that each stands for.
-template <Activation kKind>
-HWY_INLINE Vector activate(Vector x, float low, float high) {
-  if constexpr (kKind == Activation::Floor) return at_least(x, low);
-  if constexpr (kKind == Activation::Clamp) return at_most(at_least(x, low), high);
-  if constexpr (kKind == Activation::Silu) return hn::Mul(x, sigmoid_of(x));
-  if constexpr (kKind == Activation::Gelu) return gelu_of(x);
-  // Whatever these make of a NaN, the product with x is one.
-  if constexpr (kKind == Activation::HardSwish)
-    return hn::Mul(x, hn::Mul(hn::Min(hn::Max(hn::Add(x, splat(3)), splat(0)), splat(6)), splat(1.0f / 6)));
-  return x;
-}
-
 // Several rows at once, since one activation is a long chain of dependent operations.
 template <Activation kKind, int kAddends, int kRows>
 HWY_INLINE void finish_vectors(const EndingTile& tile, int64_t row, int64_t column, int64_t count) {

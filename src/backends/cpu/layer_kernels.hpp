@@ -14,6 +14,8 @@ struct EndingTile {
   Block result, sums, addends[2];
   float low, high;  // for Floor and Clamp
   int64_t rows, columns;
+  Activation activation;
+  int addend_count;
 };
 
 constexpr int64_t kSlideOutputs = 7;

@@ -69,21 +69,79 @@ HWY_INLINE void add_products(Totals<kRows, kVectors>& totals, const float* const
 }
 
 template <int kRows, int kVectors>
+HWY_INLINE void add_taps(Totals<kRows, kVectors>& totals, const ProductTile& tile, int64_t row,
+                         const std::byte*& upcoming) {
+  const float* panel = tile.panel;
+  const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
+  for (int64_t tap = 0; tap < tile.taps; ++tap) {
+    const float* runs[kRows];
+    HWY_UNROLL(8)
+    for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[(row + r) * tile.runs_stride + tap] + tile.run_offset;
+    add_products(totals, runs, 0, depth, panel, upcoming, upcoming_step);
+  }
+}
+
+template <int kRows, int kVectors>
 struct Dense {
   static void run(const ProductTile& tile) {
     Totals<kRows, kVectors> totals;
-    const float* panel = tile.panel;
     const std::byte* upcoming = tile.upcoming;
-    const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
-    for (int64_t tap = 0; tap < tile.taps; ++tap) {
-      const float* runs[kRows];
-      HWY_UNROLL(8)
-      for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
-      add_products(totals, runs, 0, depth, panel, upcoming, upcoming_step);
-    }
+    add_taps(totals, tile, 0, upcoming);
     totals.write(tile.result, tile.result_stride, tile.accumulate);
   }
 };
+
+// `last` is the number of columns in the last vector.
+template <Activation kKind, int kVectors>
+HWY_INLINE void write_activated(const Totals<kTileRows, kVectors>& totals, const EndingTile& ending, int64_t row,
+                                int64_t last) {
+  const float low = ending.low, high = ending.high;
+  const int64_t stride = ending.result.row_stride;
+  float* out = ending.result.row<float>(row);
+  HWY_UNROLL(8)
+  for (int r = 0; r < kTileRows; ++r, out += stride) {
+    HWY_UNROLL(8)
+    for (int v = 0; v < kVectors; ++v)
+      store(activate<kKind>(totals.at[r][v], low, high), out + v * kLanes, v + 1 < kVectors ? kLanes : last);
+  }
+}
+
+template <int kVectors, bool kRagged>
+void run_finishing(const ProductTile& tile, const EndingTile& ending) {
+  const int64_t last = kRagged ? tile.columns % kLanes : kLanes;
+  const std::byte* upcoming = tile.upcoming;
+  for (int64_t row = 0; row < tile.rows; row += kTileRows) {
+    Totals<kTileRows, kVectors> totals;
+    add_taps(totals, tile, row, upcoming);
+    for (int i = 0; i < ending.addend_count; ++i) {
+      const int64_t stride = ending.addends[i].row_stride;
+      const float* addend = ending.addends[i].row<float>(row);
+      HWY_UNROLL(8)
+      for (int r = 0; r < kTileRows; ++r, addend += stride) {
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) {
+          totals.at[r][v] = hn::Add(totals.at[r][v], load(addend + v * kLanes, v + 1 < kVectors ? kLanes : last));
+          if (i > 0) hwy::Prefetch(addend + kTileRows * stride + v * kLanes);
+        }
+      }
+    }
+    switch (ending.activation) {
+      case Activation::Floor: write_activated<Activation::Floor>(totals, ending, row, last); break;
+      case Activation::Clamp: write_activated<Activation::Clamp>(totals, ending, row, last); break;
+      case Activation::HardSwish: write_activated<Activation::HardSwish>(totals, ending, row, last); break;
+      default: write_activated<Activation::None>(totals, ending, row, last);
+    }
+  }
+}
+
+template <int kVectors = kPanelVectors>
+void multiply_and_finish(const ProductTile& tile, const EndingTile& ending) {
+  if constexpr (kVectors > 1) {
+    if (tile.columns <= (kVectors - 1) * kLanes) return multiply_and_finish<kVectors - 1>(tile, ending);
+  }
+  tile.columns % kLanes == 0 ? run_finishing<kVectors, false>(tile, ending)
+                             : run_finishing<kVectors, true>(tile, ending);
+}
 
 template <int kRows, int kVectors>
 struct InPieces {
@@ -215,8 +273,15 @@ float softmax_step(float* scores, int64_t count, float& greatest, float& sum) {
 }  // namespace
 
 const Microkernels* microkernel_table() {
-  static const Microkernels table = {kLanes,       kPanelVectors * kLanes, run_tile<Dense>,       run_tile<Depthwise>,
-                                     softmax_step, run_tile<Int8Weights>,  run_tile<Int4Weights>, run_tile<InPieces>};
+  static const Microkernels table = {kLanes,
+                                     kPanelVectors * kLanes,
+                                     run_tile<Dense>,
+                                     run_tile<Depthwise>,
+                                     softmax_step,
+                                     run_tile<Int8Weights>,
+                                     run_tile<Int4Weights>,
+                                     run_tile<InPieces>,
+                                     multiply_and_finish<>};
   return &table;
 }
 

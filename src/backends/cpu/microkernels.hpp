@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "backends/cpu/routines.hpp"
+#include "backends/cpu/layer_kernels.hpp"
 
 namespace cupola::cpu {
 
@@ -45,6 +45,9 @@ struct Microkernels {
   void (*multiply_int4)(const ProductTile& tile);
   // As `multiply` with one tap and some depth, but in short sums, which round less.
   void (*multiply_in_pieces)(const ProductTile& tile);
+  // As `multiply` and then the ending, which is not Silu or Gelu, with the sums still in registers. It takes any
+  // number of whole tiles, one below another.
+  void (*multiply_and_finish)(const ProductTile& tile, const EndingTile& ending);
   int64_t depth_per_word = 1;  // the floats of a run for each row of the panel, in `multiply`
 
   // Packed weights are one panel after another, each [depth, width]. Only the last may be narrower.

@@ -75,6 +75,8 @@ class ProductJob final : public Job {
         zeros_(product_.depthwise ? product_.columns : product_.depth) {
     choose_blocks();
     epilogue_ = Epilogue(group, sizes, strip_rows_, block_columns_);
+    finishes_in_registers_ =
+        epilogue_.fits_in_registers() && depth_blocks_.size() == 1 && !product_.depthwise && !is_narrow(group);
     if (product_.staged) staging_ = make_copy_job(*product_.staged, product_.input);
     Layout layout;
     layout.reserve(epilogue_.scratch_bytes());
@@ -217,12 +219,19 @@ class ProductJob final : public Job {
           tile.extra = extras[i];
           tile.run_offset = product_.depthwise ? at.column + c : depth.offset;
           for (int64_t r = 0; r < rows; r += tile.rows) {
-            // Two middling tiles keep the multipliers busier than a full one and a sliver.
-            tile.rows = rows - r <= kTileRows ? rows - r : std::min(kTileRows, (rows - r + 1) / 2);
             tile.runs = runs + (strip + r) * taps_ + depth.tap;
             tile.result = strip_totals + r * stride + c;
             tile.upcoming = reinterpret_cast<const std::byte*>(upcoming + c * panel_rows) +
                             divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
+            // Two middling tiles keep the multipliers busier than a full one and a sliver.
+            const int64_t whole = (rows - r) / kTileRows - ((rows - r) % kTileRows > 0 ? 1 : 0);
+            if (finishes_in_registers_ && whole > 0) {
+              tile.rows = whole * kTileRows;
+              kernels_.multiply_and_finish(
+                  tile, epilogue.tile_at({}, first_row + strip + r, tile.rows, first_column + c, tile.columns));
+              continue;
+            }
+            tile.rows = rows - r <= kTileRows ? rows - r : std::min(kTileRows, (rows - r + 1) / 2);
             multiply(tile);
             if (last && epilogue_.takes_one_pass())
               epilogue.run({tile.result, stride}, first_row + strip + r, tile.rows, first_column + c, tile.columns);
@@ -247,6 +256,7 @@ class ProductJob final : public Job {
   int64_t row_blocks_ = 1, column_blocks_ = 1;
   int64_t block_rows_ = 0, block_columns_ = 0, strip_rows_ = 0;  // the most that any has
   Epilogue epilogue_;
+  bool finishes_in_registers_ = false;
   std::unique_ptr<Job> staging_;
   size_t runs_offset_ = 0, totals_offset_ = 0, scratch_bytes_ = 0;
 };

@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "backends/cpu/routines.hpp"
+#include "backends/cpu/layer_kernels.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace cupola::cpu::HWY_NAMESPACE {
@@ -149,6 +149,19 @@ HWY_INLINE Vector gelu_of(Vector x) {
                  -0.000186885765f, 5.08812991e-05f, -7.2138514e-06f, 5.56082796e-07f, -1.83204971e-08f);
   const Vector tail = hn::IfThenElseZero(hn::Lt(size, splat(6)), exp_in_range(log_tail));
   return hn::Mul(x, hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)));
+}
+
+// The same operations, in the same order, as the program that each stands for.
+template <Activation kKind>
+HWY_INLINE Vector activate(Vector x, float low, float high) {
+  if constexpr (kKind == Activation::Floor) return at_least(x, low);
+  if constexpr (kKind == Activation::Clamp) return at_most(at_least(x, low), high);
+  if constexpr (kKind == Activation::Silu) return hn::Mul(x, sigmoid_of(x));
+  if constexpr (kKind == Activation::Gelu) return gelu_of(x);
+  // Whatever these make of a NaN, the product with x is one.
+  if constexpr (kKind == Activation::HardSwish)
+    return hn::Mul(x, hn::Mul(hn::Min(hn::Max(hn::Add(x, splat(3)), splat(0)), splat(6)), splat(1.0f / 6)));
+  return x;
 }
 
 }  // namespace cupola::cpu::HWY_NAMESPACE

@@ -222,6 +222,10 @@ TEST(Cpu, SlidingFiltersEndingsAndPoolingMatchPlainEvaluation) {
         conv(x, model.weight(DType::F32, {channels, 3, taps, 1}), {{2, stride}, {1, 1}, {1, pad}, {0, pad}, channels});
     y = endings[i](y + model.constant(DType::F32, {channels}) + model.input(DType::F32, y.shape()));
     model.output(y);
+    const Value rows = reshape(x, {1, 2 * x.size(1) * x.size(2), channels});
+    const Value product = matmul(rows, model.weight(DType::F32, {1, 7 + 19 * i, channels}));
+    model.output(
+        endings[i](product + model.constant(DType::F32, {7 + 19 * i}) + model.input(DType::F32, product.shape())));
     // Windows that repeat the edge, as max pooling's do.
     const Shape windows = {2, x.size(1), x.size(2), channels, 3, 2};
     const IndexMap at = axes_of(windows);
