@@ -20,6 +20,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)
 include(CupolaDependencies)
 include(CupolaComponent)
+include(CupolaSanitize)
 
 add_subdirectory(src)
 

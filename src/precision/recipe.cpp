@@ -12,6 +12,7 @@
 #include "ir/error.hpp"
 #include "platform/cache.hpp"
 #include "platform/files.hpp"
+#include "platform/json.hpp"
 
 namespace cupola::precision {
 namespace {
@@ -40,7 +41,7 @@ bool is_utf16(std::string_view text) { return text.starts_with("\xff\xfe") || te
 Recipe parse_recipe(std::string_view text) {
   if (text.starts_with("TRT-")) fail(ErrorKind::BadFile, "it is TensorRT's, whose tensor names mean nothing here");
   if (is_utf16(text)) fail(ErrorKind::BadFile, "it has been saved as UTF-16, and must be UTF-8");
-  const Json json = Json::parse(text);
+  const Json json = parse_json(text);
   if (json.at("kind") != kKind) fail(ErrorKind::BadFile, "it is another kind of file");
   if (json.at("version") != kVersion) fail(ErrorKind::BadFile, "another version of Cupola wrote it");
   Recipe recipe{json.at("model"), json.at("precision"), json.at("measured_values")};

@@ -19,6 +19,7 @@
 #include "plan/evaluate.hpp"
 #include "plan/samples.hpp"
 #include "platform/parallel.hpp"
+#include "platform/system.hpp"
 
 namespace cupola::testing {
 
@@ -120,11 +121,31 @@ void check(const Model& model, double tolerance, bool last_tactic = false) {
   }
 }
 
+// Unoptimised and under a sanitizer, the plain evaluation of a large case takes minutes.
+bool is_light_run() { return environment_variable("CUPOLA_TEST_LIGHT").has_value(); }
+
+// Roughly, the operations of a plain evaluation.
+int64_t cost_of(const Model& model) {
+  int64_t cost = 0;
+  for (const std::vector<int64_t>& sizes : model.runs) {
+    for (const Node& node : model.graph.nodes) {
+      const auto count = [&](std::span<const Expr> shape) { return evaluate(element_count(shape), sizes); };
+      int64_t depth = 1;
+      if (node.prim == Prim::MatMul) depth = count(std::span(model.graph[node.inputs[0]].shape).last(1));
+      if (node.prim == Prim::Conv) depth = count(std::span(model.graph[node.inputs[1]].shape).subspan(1));
+      if (node.prim == Prim::Attention) depth = count(std::span(model.graph[node.inputs[1]].shape).subspan(1, 1));
+      cost += count(node.shape) * (1 + depth / 8);
+    }
+  }
+  return cost;
+}
+
 class OnTheCpu : public ::testing::TestWithParam<Case> {};
 
 TEST_P(OnTheCpu, MatchesPlainEvaluation) {
   Model model;
   GetParam().define(model);
+  if (is_light_run() && cost_of(model) > 100'000) GTEST_SKIP() << "too large for a light run";
   check(model, tolerance_for(model.graph));
 }
 
@@ -133,7 +154,7 @@ INSTANTIATE_TEST_SUITE_P(, OnTheCpu, ::testing::ValuesIn(all_cases()), ::testing
 // --gtest_random_seed draws other graphs.
 TEST(Cpu, RandomGraphsAreExact) {
   constexpr uint32_t kGraphs = 400;
-  for (uint32_t i = 0; i < kGraphs && !HasFailure(); ++i) {
+  for (uint32_t i = 0; i < (is_light_run() ? 30 : kGraphs) && !HasFailure(); ++i) {
     Model model;
     const uint32_t seed = GTEST_FLAG_GET(random_seed) * kGraphs + i;
     define_random_graph(model, seed);

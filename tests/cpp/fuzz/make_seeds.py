@@ -6,6 +6,7 @@ import struct
 import tempfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -93,13 +94,23 @@ def write_models():
     write("engine", name, engine)
 
 
+def write_calibration():
+    model, batches = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).eval(), [torch.randn(8, 32) for _ in range(4)]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "calibration")
+        calibrator = cupola.ptq.DataLoaderCalibrator(batches, cache_file=path)
+        cupola.compile(model, inputs=batches[:1], enabled_precisions={torch.int8}, calibrator=calibrator)
+        write("calibration", "int8", path.read_text().strip())
+
+
 def write_others():
-    for name, method in (("stored", zipfile.ZIP_STORED), ("deflated", zipfile.ZIP_DEFLATED)):
-        with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+    for name, method in (("stored", zipfile.ZIP_STORED), ("deflated", zipfile.ZIP_DEFLATED), ("wide", 0)):
+        limit = mock.patch.object(zipfile, "ZIP64_LIMIT", 1 if name == "wide" else zipfile.ZIP64_LIMIT)
+        with limit, zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
             for path in ("a/first", "a/second"):
                 info = zipfile.ZipInfo(path)
                 info.compress_type = method
-                with archive.open(info, "w", force_zip64=path == "a/second") as member:
+                with archive.open(info, "w", force_zip64=path == "a/second" or name == "wide") as member:
                     member.write(b"some text, some text")
         write("zip", name, data.getvalue())
         write("zip", f"{name}-unchecked", data.getvalue().replace(struct.pack("<I", info.CRC), bytes(4)))
@@ -117,4 +128,5 @@ def write_others():
 
 if __name__ == "__main__":
     write_models()
+    write_calibration()
     write_others()

@@ -9,8 +9,10 @@
 #include "lower/partition.hpp"
 #include "platform/cache.hpp"
 #include "platform/json.hpp"
+#include "precision/recipe.hpp"
 #include "runtime/engine_file.hpp"
 #include "runtime/signature.hpp"
+#include "temporary_folder.hpp"
 
 namespace cupola::test {
 namespace {
@@ -92,11 +94,18 @@ bool accepts_manifest(std::string_view bytes) {
   return accepts_engine(start + hash_text(start + hash_text(text)) + body);
 }
 
-constexpr std::array<Reader, 8> kReaders = {{{"zip", accepts_zip},
+bool accepts_calibration(std::string_view bytes) {
+  static const TemporaryFolder folder;
+  overwrite(folder / "cache", bytes);
+  return succeeds([&] { precision::report_json({}, precision::read_recipe(folder / "cache")); });
+}
+
+constexpr std::array<Reader, 9> kReaders = {{{"zip", accepts_zip},
                                              {"pt2", accepts_pt2, true},
                                              {"engine", accepts_engine},
                                              {"manifest", accepts_manifest, true},
                                              {"cache", accepts_cache_entry},
+                                             {"calibration", accepts_calibration, true},
                                              {"npy", accepts_tensors},
                                              {"safetensors", accepts_tensors},
                                              {"spec", accepts_spec}}};
