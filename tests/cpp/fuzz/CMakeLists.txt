@@ -12,4 +12,8 @@ if(CUPOLA_SANITIZE STREQUAL "address" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"
   target_link_libraries(cupola_fuzzer PRIVATE cupola_test_readers)
   target_link_options(cupola_fuzzer PRIVATE -fsanitize=fuzzer)
   set_target_properties(cupola_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+else()
+  # As a target it has flags for clang-tidy and editors.
+  add_library(fuzzer_main OBJECT EXCLUDE_FROM_ALL fuzzer/main.cpp)
+  target_link_libraries(fuzzer_main PRIVATE cupola_test_readers)
 endif()
