@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from bench.timing import Buffers
+from cupola import _jit
 
 Function = Callable[..., Any]
 
@@ -67,8 +68,8 @@ def _tensorrt(model: torch.nn.Module, buffers: Buffers) -> Function:
 
 
 def _torchscript(model: torch.nn.Module, buffers: Buffers) -> Function:
-    traced = torch.jit.trace(model, buffers[0], strict=False, check_trace=False)
-    frozen: Function = torch.jit.freeze(traced)
+    traced = _jit.trace(model, buffers[0], strict=False, check_trace=False)
+    frozen: Function = _jit.freeze(traced)
     return frozen
 
 

@@ -15,6 +15,7 @@ import cupola
 from bench import timing
 from bench.turns import Turns
 from bench.zoo import CASES
+from cupola import _jit
 
 _MOST_RATIO = 1.1
 _ROUNDS = 3
@@ -41,7 +42,7 @@ def _measure(name: str, device: str, calls: int, folder: Path) -> None:
     with turns.together():
         model = _OneResult(case.model(device, dtype)).eval()
         buffers = [case.inputs(device, dtype, seed) for seed in range(4)]
-        sources = {"export": model, "TorchScript": torch.jit.trace(model, buffers[0], check_trace=False)}
+        sources = {"export": model, "TorchScript": _jit.trace(model, buffers[0], check_trace=False)}
         routes = {
             route: cupola.compile(source, inputs=buffers[0], check=False, require_full_compilation=True)
             for route, source in sources.items()
