@@ -131,10 +131,7 @@ def program_of(module: torch.nn.Module, given: _eager.Inputs | None, dynamic_sha
             floats = (port["dtype"] for port in first._engine.inputs if port["dtype"].is_floating_point)
             defaults = [next(floats, torch.get_default_dtype())] * len(pytree.tree_leaves(given))
             program = _capture.trace(model, _examples.Examples.of(given, first.device, defaults))
-    for entry in program.module_call_graph:
-        if entry.signature is not None:
-            _trees.name_types(entry.signature.in_spec)
-            _trees.name_types(entry.signature.out_spec)
+    _trees.name_signature_types(program)
     # They would be pickled, and would tie the file to their device.
     program.example_inputs = None
     return program

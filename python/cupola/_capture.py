@@ -172,10 +172,7 @@ def serialise(program: ExportedProgram) -> dict[str, Any]:
     """What a .pt2 file holds as its model's JSON. PyTorch's own entry point would also pickle every weight."""
     from torch._export.serde import schema, serialize
 
-    for entry in program.module_call_graph:
-        if entry.signature is not None:
-            _trees.name_types(entry.signature.in_spec)
-            _trees.name_types(entry.signature.out_spec)
+    _trees.name_signature_types(program)
     writer = serialize.GraphModuleSerializer(program.graph_signature, program.module_call_graph)
     try:
         graph = writer.serialize(program.graph_module)

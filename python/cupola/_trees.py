@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import torch.fx._pytree as fx_pytree
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from cupola._errors import UnavailableError, UnsupportedError
@@ -56,6 +57,13 @@ def name_types(structure: pytree.TreeSpec) -> None:
             _give_name(kind)
     for child in structure.children():
         name_types(child)
+
+
+def name_signature_types(program: ExportedProgram) -> None:
+    for entry in program.module_call_graph:
+        if entry.signature is not None:
+            name_types(entry.signature.in_spec)
+            name_types(entry.signature.out_spec)
 
 
 def _find(name: str) -> None:
