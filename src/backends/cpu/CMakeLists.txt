@@ -5,7 +5,8 @@ if(NOT MSVC)
   # so they are optimised in every configuration.
   target_compile_options(cupola_cpu PRIVATE -ffp-contract=off)
   set_source_files_properties(byte_routines.cpp vector_routines.cpp microkernels.cpp layer_kernels.cpp
-                              depthwise.cpp product.cpp product_kernel.cpp winograd.cpp PROPERTIES COMPILE_OPTIONS -O2)
+                              depthwise.cpp pooling.cpp product.cpp product_kernel.cpp winograd.cpp
+                              PROPERTIES COMPILE_OPTIONS -O2)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(dot_avx512.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx512f;-mavx512bw;-mavx512vnni")
     set_source_files_properties(dot_avx.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx2;-mavxvnni")

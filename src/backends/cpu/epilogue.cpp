@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace cupola::cpu {
 namespace {
@@ -62,29 +63,48 @@ class Reader {
   const std::vector<Instruction>& code_;
 };
 
-// Where a load or a store covers evenly spaced, contiguous rows of F32.
-std::optional<Window> rows_of(const Instruction& access, const std::vector<Slot>& slots) {
+// Where a load or a store has constant strides.
+std::optional<Window> window_of(const Instruction& access, const std::vector<Slot>& slots) {
   const auto down = stride_along(access.index, 0), across = stride_along(access.index, 1);
-  if (slots[access.slot].dtype != DType::F32 || depends_on(access.index, Atom::Kind::Value) || !down || !across ||
-      !down->is_constant() || *across != 1) {
+  if (depends_on(access.index, Atom::Kind::Value) || !down || !across || !down->is_constant() ||
+      !across->is_constant()) {
     return std::nullopt;
   }
-  return Window{.slot = access.slot, .offset = access.index.offset(), .strides = {down->constant(), 1}};
+  return Window{.slot = access.slot,
+                .dtype = slots[access.slot].dtype,
+                .offset = access.index.offset(),
+                .strides = {down->constant(), across->constant()}};
+}
+
+// Where it covers evenly spaced, contiguous rows of this type.
+std::optional<Window> rows_of(const Instruction& access, const std::vector<Slot>& slots, DType dtype = DType::F32) {
+  const auto window = window_of(access, slots);
+  return window && window->dtype == dtype && window->strides[1] == 1 ? window : std::nullopt;
+}
+
+bool is_byte(DType dtype) { return dtype == DType::I8 || dtype == DType::U8; }
+
+// Null unless the program's one effect is a store that has no condition.
+const Instruction* only_store(const std::vector<Instruction>& code) {
+  const auto has_effect = [](const Instruction& each) { return each.writes() || each.code == Code::Check; };
+  if (std::ranges::count_if(code, has_effect) != 1) return nullptr;
+  const Instruction& store = *std::ranges::find_if(code, has_effect);
+  return store.code == Code::Store && store.args[1] < 0 ? &store : nullptr;
 }
 
 }  // namespace
 
 Epilogue::Epilogue(const Group& group, Sizes sizes, int64_t rows, int64_t columns) {
   const Program program = with_sizes(group.program, sizes);
-  if (!match(program, group.slots)) program_ = compile_tiles(program, group.slots, {0, 1, rows, columns});
+  const Instruction* store = only_store(program.code);
+  if (store != nullptr && (match_plain(program, *store, group.slots) || match_scaled(program, *store, group.slots)))
+    return;
+  program_ = compile_tiles(program, group.slots, {0, 1, rows, columns});
 }
 
-bool Epilogue::match(const Program& program, const std::vector<Slot>& slots) {
+bool Epilogue::match_plain(const Program& program, const Instruction& store, const std::vector<Slot>& slots) {
   const std::vector<Instruction>& code = program.code;
-  const auto has_effect = [](const Instruction& each) { return each.writes() || each.code == Code::Check; };
-  if (std::ranges::count_if(code, has_effect) != 1) return false;
-  const Instruction& store = *std::ranges::find_if(code, has_effect);
-  const auto result = store.code == Code::Store && store.args[1] < 0 ? rows_of(store, slots) : std::nullopt;
+  const auto result = rows_of(store, slots);
   if (!result) return false;
   result_ = *result;
 
@@ -102,12 +122,76 @@ bool Epilogue::match(const Program& program, const std::vector<Slot>& slots) {
   return true;
 }
 
+bool Epilogue::match_scaled(const Program& program, const Instruction& store, const std::vector<Slot>& slots) {
+  using enum ScaledEnding::Term;
+  const std::vector<Instruction>& code = program.code;
+  int id = store.args[0];
+  const bool saturates = code[id].code == Code::Saturate && is_byte(code[id].narrow);
+  const auto result = rows_of(store, slots, saturates ? code[id].narrow : DType::F32);
+  if (!result) return false;
+  result_ = *result;
+  if (saturates) id = code[id].args[0];
+
+  const Reader reader(program);
+  // Moves `at` past an operation with a number for each column, if it is one.
+  const auto take = [&](int& at, Op op, Term& term) {
+    const int other = reader.beside(at, op, [&](int arg) {
+      if (code[arg].code == Code::Constant) {
+        term.number = static_cast<float>(as_double(code[arg].value));
+        return true;
+      }
+      const auto row = code[arg].code == Code::Load ? window_of(code[arg], slots) : std::nullopt;
+      if (!row || row->dtype != DType::F32 || row->strides[0] != 0 || (row->strides[1] != 0 && row->strides[1] != 1))
+        return false;
+      term.loaded = row;
+      return true;
+    });
+    if (other >= 0) at = other;
+    return other >= 0;
+  };
+  const auto take_shortcut = [&](int arg) {
+    Term scale;
+    take(arg, Op::Mul, scale);
+    if (code[arg].code != Code::Cast || code[arg].narrow != DType::F32) return false;
+    const Instruction& load = code[code[arg].args[0]];
+    if (load.code != Code::Load || !is_byte(slots[load.slot].dtype)) return false;
+    shortcut_ = rows_of(load, slots, slots[load.slot].dtype);
+    terms_[kShortcutScale] = std::move(scale);
+    return shortcut_.has_value();
+  };
+
+  const bool has_factor = take(id, Op::Mul, terms_[kFactor]);
+  const Activation activation = reader.activation(id, low_, high_);
+  if (activation != Activation::None && activation != Activation::Floor && activation != Activation::Clamp)
+    return false;
+  if (activation != Activation::Clamp) high_ = std::numeric_limits<float>::infinity();
+  if (activation == Activation::None) low_ = -high_;
+  if (const int rest = reader.beside(id, Op::Add, take_shortcut); rest >= 0) id = rest;
+  if (!take(id, Op::Add, terms_[kBias])) terms_[kBias].number = -0.0f;  // which leaves the sign of a zero too
+  take(id, Op::Mul, terms_[kScale]);
+  if (code[id].code != Code::Accumulator || code[id].type != DType::F32) return false;
+  finish_scaled_ = scaled_ending(result_.dtype, shortcut_ ? std::optional(shortcut_->dtype) : std::nullopt,
+                                 has_factor || activation != Activation::None);
+  return true;
+}
+
 Epilogue::Runner::Runner(const Epilogue& epilogue, const Call& call, std::byte* scratch)
     : epilogue_(epilogue), interpreter_(epilogue.program_, call, scratch) {
-  if (!epilogue.takes_one_pass()) return;
-  const auto block_of = [&](const Window& window) { return window.block(call, 0, window.strides[0], 1); };
-  addends_[0] = addends_[1] = result_ = block_of(epilogue.result_);
-  std::ranges::transform(epilogue.addends_, addends_, block_of);
+  const auto block_of = [&](const Window& window) {
+    return window.block(call, 0, window.strides[0], window.strides[1]);
+  };
+  if (epilogue.finish_ != nullptr) {
+    addends_[0] = addends_[1] = result_ = block_of(epilogue.result_);
+    std::ranges::transform(epilogue.addends_, addends_, block_of);
+  } else if (epilogue.finish_scaled_ != nullptr) {
+    scaled_.result = block_of(epilogue.result_);
+    if (epilogue.shortcut_) scaled_.shortcut = block_of(*epilogue.shortcut_);
+    std::ranges::transform(epilogue.terms_, scaled_.terms, [&](const Term& term) {
+      return term.loaded ? block_of(*term.loaded) : Block{const_cast<float*>(&term.number), 0, 0};
+    });
+    scaled_.low = epilogue.low_;
+    scaled_.high = epilogue.high_;
+  }
 }
 
 }  // namespace cupola::cpu

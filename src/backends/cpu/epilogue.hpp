@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/layer_kernels.hpp"
+#include "backends/cpu/scaled_ending.hpp"
 #include "backends/cpu/tile_program.hpp"
 
 namespace cupola::cpu {
@@ -14,9 +15,9 @@ class Epilogue {
 
   size_t scratch_bytes() const { return program_.scratch_bytes; }
   // It then costs little to start, so the smallest tiles suit it best: their stores overlap the next one's sums.
-  bool takes_one_pass() const { return finish_ != nullptr; }
+  bool takes_one_pass() const { return finish_ != nullptr || finish_scaled_ != nullptr; }
   bool fits_in_registers() const {
-    return takes_one_pass() && activation_ != Activation::Silu && activation_ != Activation::Gelu;
+    return finish_ != nullptr && activation_ != Activation::Silu && activation_ != Activation::Gelu;
   }
 
   // On one thread.
@@ -25,17 +26,25 @@ class Epilogue {
     Runner(const Epilogue& epilogue, const Call& call, std::byte* scratch);
     // `sums` has room for whole vectors.
     void run(const Block& sums, int64_t row, int64_t rows, int64_t column, int64_t columns);
-    // For an epilogue that takes one pass.
+    // For an epilogue that fits in registers.
     EndingTile tile_at(const Block& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) const;
 
    private:
     const Epilogue& epilogue_;
     TileRunner interpreter_;
     Block result_, addends_[2];
+    ScaledEnding scaled_;
   };
 
  private:
-  bool match(const Program& program, const std::vector<Slot>& slots);
+  // A number for each column: loaded, or else `number`.
+  struct Term {
+    std::optional<Window> loaded;
+    float number = 1;
+  };
+
+  bool match_plain(const Program& program, const Instruction& store, const std::vector<Slot>& slots);
+  bool match_scaled(const Program& program, const Instruction& store, const std::vector<Slot>& slots);
 
   TileProgram program_;
   LayerKernels::Finish finish_ = nullptr;
@@ -43,6 +52,9 @@ class Epilogue {
   Window result_;
   std::vector<Window> addends_;
   float low_ = 0, high_ = 0;
+  FinishScaled finish_scaled_ = nullptr;
+  std::optional<Window> shortcut_;
+  Term terms_[ScaledEnding::kTerms];
 };
 
 inline EndingTile Epilogue::Runner::tile_at(const Block& sums, int64_t row, int64_t rows, int64_t column,
@@ -60,6 +72,7 @@ inline EndingTile Epilogue::Runner::tile_at(const Block& sums, int64_t row, int6
 }
 
 inline void Epilogue::Runner::run(const Block& sums, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+  if (epilogue_.finish_scaled_ != nullptr) return epilogue_.finish_scaled_(scaled_, sums, row, rows, column, columns);
   if (!epilogue_.takes_one_pass()) return interpreter_.run_epilogue(sums, row, rows, column, columns);
   epilogue_.finish_(tile_at(sums, row, rows, column, columns));
 }

@@ -57,7 +57,7 @@ void parallel_runs(int64_t count, int64_t cost, const Body& body) {  // allocate
 
 // A group without a core.
 std::unique_ptr<Job> make_loop_job(const Group& group, Sizes sizes);
-// Null unless the program, which has no symbols, is a max pooling of contiguous F32 channels.
+// Null unless the program, which has no symbols, is a max pooling of contiguous channels of F32, I8 or U8.
 std::unique_ptr<Job> make_pooling_job(const Program& program, const std::vector<Slot>& slots);
 
 // A window on a slot, at known sizes and in elements.

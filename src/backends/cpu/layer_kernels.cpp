@@ -216,11 +216,36 @@ HWY_INLINE void greatest_vectors(const float* input, const int64_t* offsets, int
   for (int v = 0; v < kVectors; ++v) store(best[v], result + v * kLanes, count);
 }
 
-void greatest(const float* input, const int64_t* offsets, int64_t taps, int64_t channels, float* result) {
+void greatest_floats(const void* from, const int64_t* offsets, int64_t taps, int64_t channels, void* to) {
+  const auto* input = static_cast<const float*>(from);
+  auto* result = static_cast<float*>(to);
   int64_t c = 0;
   for (; c + 4 * kLanes <= channels; c += 4 * kLanes) greatest_vectors<4>(input + c, offsets, taps, kLanes, result + c);
   for (; c < channels; c += kLanes)
     greatest_vectors<1>(input + c, offsets, taps, std::min(kLanes, channels - c), result + c);
+}
+
+// There are at least kLeastPooledChannels, so the last vector can move back over the one before.
+template <class T>
+void greatest_bytes(const void* from, const int64_t* offsets, int64_t taps, int64_t channels, void* to) {
+  const hn::CappedTag<T, kLeastPooledChannels> tag;
+  constexpr int64_t kBytes = hn::MaxLanes(decltype(tag)());
+  for (int64_t first = 0; first < channels; first += kBytes) {
+    const int64_t c = std::min(first, channels - kBytes);
+    const T* input = static_cast<const T*>(from) + c;
+    auto best = hn::LoadU(tag, input + offsets[0]);
+    for (int64_t tap = 1; tap < taps; ++tap) best = hn::Max(best, hn::LoadU(tag, input + offsets[tap]));
+    hn::StoreU(best, tag, static_cast<T*>(to) + c);
+  }
+}
+
+LayerKernels::Greatest find_greatest(DType dtype) {
+  switch (dtype) {
+    case DType::F32: return greatest_floats;
+    case DType::I8: return greatest_bytes<int8_t>;
+    case DType::U8: return greatest_bytes<uint8_t>;
+    default: return nullptr;
+  }
 }
 
 }  // namespace
@@ -230,7 +255,7 @@ const LayerKernels* layer_table() {
                                      find_slide,
                                      {transform_input<2>, transform_output<2>},
                                      {transform_input<4>, transform_output<4>},
-                                     greatest};
+                                     find_greatest};
   return &table;
 }
 

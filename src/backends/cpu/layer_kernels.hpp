@@ -42,15 +42,18 @@ struct WinogradTransforms {
                  int64_t pixel_stride);
 };
 
+constexpr int64_t kLeastPooledChannels = 16;
+
 struct LayerKernels {
   using Finish = void (*)(const EndingTile& tile);
   using RunSlide = void (*)(const Slide& slide);
+  // result[c] = the greatest of input[offsets[tap] + c], or a NaN that is among them.
+  using Greatest = void (*)(const void* input, const int64_t* offsets, int64_t taps, int64_t channels, void* result);
 
   Finish (*ending)(Activation activation, int addends);
   RunSlide (*slide)(int64_t taps, int64_t stride);  // of one line of the filter; null for most
   WinogradTransforms two_by_two, four_by_four;
-  // result[c] = the greatest of input[offsets[tap] + c], or a NaN that is among them.
-  void (*greatest)(const float* input, const int64_t* offsets, int64_t taps, int64_t channels, float* result);
+  Greatest (*greatest)(DType dtype);  // null but for F32, I8 and U8
 };
 const LayerKernels& layer_kernels();
 

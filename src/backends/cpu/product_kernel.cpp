@@ -210,8 +210,10 @@ class ProductJob final : public Job {
       tile.accumulate = d > 0;
       tile.finishes = last;
       tile.upcoming_step = fetch_step;
-      for (int64_t strip = 0; strip < at.rows; strip += strip_rows_) {
-        const int64_t rows = std::min(strip_rows_, at.rows - strip);
+      for (int64_t strip = 0, rows = 0; strip < at.rows; strip += rows) {
+        rows = std::min(strip_rows_, at.rows - strip);
+        // A last strip of one or two rows would leave most of the multipliers idle.
+        if (const int64_t left = at.rows - strip - rows; left == 1 || left == 2) rows -= kTileRows / 2;
         float* strip_totals = totals + (depth_blocks_.size() > 1 ? strip * stride : 0);
         for (int64_t i = 0, c = 0; c < at.columns; ++i, c += panel) {
           tile.columns = std::min(panel, at.columns - c);

@@ -252,8 +252,48 @@ TEST(Cpu, SlidingFiltersEndingsAndPoolingMatchPlainEvaluation) {
     const IndexMap at = axes_of(windows);
     const IndexMap taken = {at[0], min(max(at[1] + at[4] - 1, 0), x.size(1) - 1), min(at[2] + at[5], x.size(2) - 1),
                             at[3]};
-    model.output(reduce(Op::Max, view(x, windows, taken), {4, 5}));
+    const Value pooled = reduce(Op::Max, view(x, windows, taken), {4, 5});
+    model.output(pooled);
+    if (i % 2 == 0) model.output(concat(std::vector{x, reshape(pooled, x.shape())}, 3));
+    const DType narrow = i < 3 ? DType::U8 : DType::I8;
+    const Value bytes = model.input(narrow, x.shape(), i < 3 ? Values{0, 255} : Values{-128, 127});
+    model.output(saturate(reduce(Op::Max, cast(view(bytes, windows, taken), DType::F32), {4, 5}), narrow));
     check(model, 2e-6);
+  }
+}
+
+// Every step is exact, so that no rounding can move a result to the next integer.
+TEST(Cpu, ScaledEndingsMatchPlainEvaluation) {
+  using enum DType;
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (int i = 0; i < 18; ++i) {
+    SCOPED_TRACE(i);
+    const DType result = std::array{U8, I8, F32}[i % 3], shortcut = std::array{U8, I8, F32}[i / 3 % 3];
+    Model model;
+    const int64_t columns = i % 2 == 0 ? 87 : 128;
+    const Shape shape = {1, 29, columns};
+    int64_t made = i;
+    const auto eighths = [&](bool each) {
+      const Tensor numbers = Tensor::allocate(F32, {each ? columns : 1});
+      for (int64_t c = 0; c < numbers.count(); ++c) numbers.set(c, static_cast<double>((7 * c + made) % 15 - 5) / 8);
+      if (each) numbers.set(made, i % 2 == 0 ? kInfinity : double{NAN});
+      ++made;
+      return model.builder.constant(numbers, "scale");
+    };
+    const std::vector operands{model.input(U8, {1, 29, 16}, {0, 20}), model.constant(I8, {1, columns, 16}, {-9, 9})};
+    Value y = model.builder.add(Prim::MatMul, F32, shape, operands) * eighths(i % 4 != 0);
+    if (i % 5 != 0) y = y + eighths(true);
+    if (shortcut != F32) {
+      const Values all = shortcut == U8 ? Values{0, 255} : Values{-128, 127};
+      y = y + cast(model.input(shortcut, shape, all), F32) * eighths(i % 4 != 1);
+    }
+    if (i >= 9) {
+      y = apply(Op::Max, {y, fill_like(y, -20)});
+      if (i % 2 == 0) y = apply(Op::Min, {y, fill_like(y, 150)});
+      y = y * (i % 4 == 0 ? fill_like(y, 0.5) : eighths(true));
+    }
+    model.output(result == F32 ? y : saturate(y, result));
+    check(model, 0);
   }
 }
 
