@@ -41,14 +41,14 @@ class PlainKernel final : public CpuKernel {
 // What the jobs of one queue share.
 class Executor {
  public:
-  void run(const Job& job, void* const* slots, void* workspace) {
+  void run(const Job& job, void* const* slots, void* workspace, const void* next_weights = nullptr) {
     if (const auto bytes = static_cast<size_t>(round_up(static_cast<int64_t>(job.scratch_bytes()), 256));
         bytes > scratch_stride_) {
       scratch_ = allocate_aligned(bytes * thread_count());
       scratch_stride_ = bytes;
     }
     job.run({slots, static_cast<std::byte*>(workspace), static_cast<std::byte*>(scratch_.get()), scratch_stride_,
-             &index_error_});
+             &index_error_, next_weights});
   }
   bool take_index_error() { return index_error_.exchange(false); }
 
@@ -70,8 +70,11 @@ class CpuSequence final : public Sequence {
   }
 
   void run(std::span<const Launch> launches, Stream /*stream*/) override {
-    for (size_t i = 0; i < jobs_.size(); ++i)
-      executor_->run(*jobs_[i], launches[i].slots.data(), launches[i].workspace);
+    for (size_t i = 0; i < jobs_.size(); ++i) {
+      const int next = i + 1 < jobs_.size() ? jobs_[i + 1]->weights_slot() : -1;
+      executor_->run(*jobs_[i], launches[i].slots.data(), launches[i].workspace,
+                     next < 0 ? nullptr : launches[i + 1].slots[next]);
+    }
   }
 
  private:

@@ -104,6 +104,27 @@ HWY_INLINE void store_result(Vector x, T* out, int64_t count) {
   }
 }
 
+// Neighbouring vectors. Only a lone one may have fewer than kLanes elements.
+template <class T, int kVectors>
+HWY_INLINE void store_results(const Vector (&x)[kVectors], T* out, int64_t count) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kVectors == 4 && std::is_same_v<T, uint8_t>) {
+    // Packing saturates, and a NaN passes the minimum, as its second operand, and converts to the least integer, which
+    // packs to 0.
+    __m512i steps[kVectors];
+    HWY_UNROLL(4)
+    for (int v = 0; v < kVectors; ++v)
+      steps[v] = _mm512_maskz_cvtps_epi32(0xffff, _mm512_maskz_min_ps(0xffff, splat(255).raw, x[v].raw));
+    const __m512i bytes =
+        _mm512_packus_epi16(_mm512_packs_epi32(steps[0], steps[1]), _mm512_packs_epi32(steps[2], steps[3]));
+    const __m512i order = _mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0);
+    return _mm512_storeu_si512(out, _mm512_maskz_permutexvar_epi32(0xffff, order, bytes));
+  }
+#endif
+  HWY_UNROLL(4)
+  for (int v = 0; v < kVectors; ++v) store_result(x[v], out + v * kLanes, count);
+}
+
 // `Shortcut` is void where there is none.
 template <class Result, class Shortcut, bool kClamps>
 struct Scaled {
@@ -150,8 +171,7 @@ struct Scaled {
         }
         if constexpr (kClamps) x[v] = hn::Mul(activate<Activation::Clamp>(x[v], low, high), terms[kFactor][v]);
       }
-      HWY_UNROLL(4)
-      for (int v = 0; v < kVectors; ++v) store_result(x[v], result.row<Result>(r) + column + v * kLanes, count);
+      store_results(x, result.row<Result>(r) + column, count);
     }
   }
 };

@@ -16,6 +16,7 @@ struct Call {
   std::byte* scratch;  // one part for each thread
   size_t scratch_stride;
   std::atomic<bool>* index_error;
+  const void* next_weights = nullptr;  // those of the job that follows, which this one may prefetch
 
   std::byte* scratch_of(int thread) const { return scratch + thread * scratch_stride; }
 };
@@ -25,6 +26,7 @@ class Job {
   virtual ~Job() = default;
   virtual size_t scratch_bytes() const = 0;  // for each thread
   virtual void run(const Call& call) const = 0;
+  virtual int weights_slot() const { return -1; }  // which it starts to read at once, from the front
 };
 
 class CpuKernel : public Kernel {

@@ -163,15 +163,21 @@ void RunFinder::find(const float* input, const float* zeros, int64_t first_row, 
     const int64_t at = output[i] * axes_[i].stride - axes_[i].pad + tap * axes_[i].dilation;
     return at >= 0 && at < axes_[i].inputs;
   };
+  const bool overhangs =
+      last.pad > 0 || (last.outputs - 1) * last.stride - last.pad + (last.taps - 1) * last.dilation >= last.inputs;
   // One line of outputs at a time, along the last axis.
   while (rows > 0) {
     const int64_t count = std::min(rows, last.outputs - output[3]);
     int64_t line = 0;
     for (int i = 0; i < 3; ++i) line += (output[i] * axes_[i].stride - axes_[i].pad) * axes_[i].memory_stride;
-    for (int64_t row = 0; row < count; ++row, ++output[3]) {
-      const int64_t start = line + (output[3] * last.stride - last.pad) * last.memory_stride;
+    const int64_t start = line + (output[3] * last.stride - last.pad) * last.memory_stride;
+    const int64_t step = last.stride * last.memory_stride;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      const int64_t first = start + offsets[tap];
+      for (int64_t row = 0; row < count; ++row) runs[row * taps + tap] = input + (first + row * step);
+    }
+    for (int64_t row = 0; row < count && overhangs; ++row, ++output[3]) {
       const float** out = runs + row * taps;
-      for (int64_t tap = 0; tap < taps; ++tap) out[tap] = input + (start + offsets[tap]);
       if (inside(3, 0) && inside(3, last.taps - 1)) continue;
       for (int64_t x = 0; x < last.taps; ++x) {
         if (inside(3, x)) continue;

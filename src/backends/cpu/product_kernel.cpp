@@ -87,6 +87,7 @@ class ProductJob final : public Job {
   }
 
   size_t scratch_bytes() const override { return scratch_bytes_; }
+  int weights_slot() const override { return prepacked_ ? product_.weights.slot : -1; }
 
   void run(const Call& call) const override {
     const auto* input = static_cast<const float*>(staging_ ? stage(call) : product_.input.block(call, 0, 0, 1).data);
@@ -182,7 +183,8 @@ class ProductJob final : public Job {
   void run_block(const Call& call, std::byte* scratch, const float* input, const float* weights, int64_t block,
                  bool find_runs) const {
     const Place at = place_of(block);
-    const Place next = place_of((block + 1) % (product_.parts * row_blocks_ * column_blocks_));
+    const int64_t next_block = (block + 1) % (product_.parts * row_blocks_ * column_blocks_);
+    const Place next = place_of(next_block);
     auto* runs = reinterpret_cast<const float**>(scratch + runs_offset_);
     auto* totals = reinterpret_cast<float*>(scratch + totals_offset_);
     if (find_runs) finder_.find(input + at.part * product_.part_input_step, zeros_.data(), at.row, at.rows, runs);
@@ -206,6 +208,11 @@ class ProductJob final : public Job {
       }
       const float* upcoming = last ? panel_at(weights, next.part, next.column, depth_blocks_[0])
                                    : panel_at(weights, at.part, at.column, depth_blocks_[d + 1]);
+      int64_t upcoming_rows = panel_rows;
+      if (last && next_block == 0 && call.next_weights != nullptr) {
+        upcoming = static_cast<const float*>(call.next_weights);
+        upcoming_rows = depth.taps * depth.depth / kernels_.depth_per_word;
+      }
       ProductTile tile{.runs_stride = taps_, .taps = depth.taps, .depth = depth.depth, .result_stride = stride};
       tile.accumulate = d > 0;
       tile.finishes = last;
@@ -223,7 +230,7 @@ class ProductJob final : public Job {
           for (int64_t r = 0; r < rows; r += tile.rows) {
             tile.runs = runs + (strip + r) * taps_ + depth.tap;
             tile.result = strip_totals + r * stride + c;
-            tile.upcoming = reinterpret_cast<const std::byte*>(upcoming + c * panel_rows) +
+            tile.upcoming = reinterpret_cast<const std::byte*>(upcoming + c * upcoming_rows) +
                             divide_up(strip + r, kTileRows) * fetch_step * depth.taps * depth.depth;
             // Two middling tiles keep the multipliers busier than a full one and a sliver.
             const int64_t whole = (rows - r) / kTileRows - ((rows - r) % kTileRows > 0 ? 1 : 0);

@@ -213,6 +213,10 @@ Routine narrow(DType to) {
 template <class T>
 void copy(const Block* blocks, int64_t rows, int64_t columns) {
   Block to = blocks[0], from = blocks[1];
+  if (to.column_stride == 1 && from.column_stride == 1 && to.row_stride == columns && from.row_stride == columns) {
+    columns *= rows;
+    rows = std::min<int64_t>(rows, 1);
+  }
   // The inner loop follows whichever side would otherwise touch the most cache lines.
   const bool downwards = std::max(to.row_stride, from.row_stride) < std::max(to.column_stride, from.column_stride);
   if (columns == 1 || (rows >= 8 && downwards)) {

@@ -251,6 +251,15 @@ void transpose(const Block& to, const Block& from, int64_t rows, int64_t columns
 }
 #endif
 
+// Three planes become pixels, as an image's do before its first convolution.
+void interleave_three(float* to, const float* from, int64_t plane_stride, int64_t pixels) {
+  for (int64_t first = 0; first < pixels; first += kLanes) {
+    const int64_t at = std::min(first, pixels - kLanes);
+    hn::StoreInterleaved3(load(from + at), load(from + plane_stride + at), load(from + 2 * plane_stride + at), Floats(),
+                          to + 3 * at);
+  }
+}
+
 template <class T>
 void copy(const Block* blocks, int64_t rows, int64_t columns) {
   const Block &to = blocks[0], &from = blocks[1];
@@ -260,6 +269,12 @@ void copy(const Block* blocks, int64_t rows, int64_t columns) {
       for (int64_t r = 0; r < rows; ++r) fill_row(to.row<float>(r), from.row<float>(r), columns);
       return;
     }
+  }
+  if constexpr (sizeof(T) == sizeof(float)) {
+    if (rows == 3 && columns >= kLanes && to.row_stride == 1 && to.column_stride == 3 && from.column_stride == 1)
+      return interleave_three(to.row<float>(0), from.row<float>(0), from.row_stride, columns);
+    if (columns == 3 && rows >= kLanes && to.column_stride == 1 && to.row_stride == 3 && from.row_stride == 1)
+      return interleave_three(to.row<float>(0), from.row<float>(0), from.column_stride, rows);
   }
 #if HWY_TARGET != HWY_SCALAR
   if (std::min(rows, columns) * sizeof(T) >= 16) {

@@ -385,6 +385,16 @@ TEST(Cpu, HalvesConvertExactly) {
   }
 }
 
+TEST(Cpu, ColourPlanesInterleave) {
+  for (const int64_t pixels : {5, 64, 1301}) {
+    Model model;
+    const Shape shape = {2, pixels, 3};
+    const IndexMap at = axes_of(shape);
+    model.output(view(model.input(DType::F32, {2, 3, pixels}), shape, {at[0], at[2], at[1]}));
+    check(model, 0);
+  }
+}
+
 TEST(Cpu, CopiesAnyStrides) {
   const std::vector<int64_t> shape = {3, 37, 50}, to_strides = {37 * 50, 50, 1}, from_strides = {0, 1, 41};
   for (const DType dtype : {DType::U8, DType::I16, DType::I32, DType::I64}) {
