@@ -43,7 +43,8 @@ def with_statistics(model: torch.nn.Module, image: torch.Tensor) -> torch.nn.Mod
 
 
 def main(folder: Path, device: str = "cpu") -> None:
-    # A trace records where its tensors are made.
+    # A trace records where its tensors are made, and whether its convolutions may use TF32.
+    torch.backends.cudnn.allow_tf32 = False
     torch.set_default_device(device)
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)

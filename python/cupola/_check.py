@@ -136,7 +136,7 @@ def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Input
         passed = [leaf for leaf in job.examples.leaves if isinstance(leaf, torch.nn.Parameter)]
         weights = [*_capture.weights_of(job.program).values(), *passed]
         floor = max(expected.floor, accuracy.floor_for(weights, engine.device))
-    # A model on a GPU may leave a result on the CPU, but an engine has one device.
+    # A model on a GPU may leave a result on the CPU.
     at_home = functools.partial(pytree.tree_map_only, torch.Tensor, lambda tensor: tensor.to(job.examples.device))
     expected = dataclasses.replace(
         expected, eager=at_home(expected.eager), precise=at_home(expected.precise), floor=floor
@@ -215,9 +215,15 @@ def _check_second_call(
     first: accuracy.Baseline,
 ) -> None:
     """Export sees one call, and so misses any state that is not in a buffer."""
+    try:
+        # The engine goes first, since an index out of range in eager would end all work on the GPU.
+        actual = _call(ours, engine, inputs, job.examples.device)
+    except IndexOutOfRangeError:
+        engine.reset_state()
+        return  # the example does not fit twice, as in a short cache
     if accuracy.compare(_eager.run(model, inputs)[0], first).ok:
         return
-    report = accuracy.compare(_call(ours, engine, inputs, job.examples.device), _baseline(job, engine, model, inputs))
+    report = accuracy.compare(actual, _baseline(job, engine, model, inputs))
     if not report.ok:
         raise AccuracyError(
             f"the model's second call differs from its first, and the engine does not follow it: {report.problem}. "

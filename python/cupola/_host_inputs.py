@@ -1,4 +1,4 @@
-"""Inputs that a model on a GPU takes from the CPU, such as a scalar timestep or a list of lengths."""
+"""What a model on a GPU takes from the CPU or leaves there, such as a scalar timestep or a list of lengths."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -12,9 +12,19 @@ from cupola._errors import InvalidArgumentError
 Run = Callable[[tuple[torch.Tensor, ...]], list[torch.Tensor]]
 
 
+def uses_a_gpu(program: ExportedProgram) -> bool:
+    return not all(getattr(node.meta.get("val"), "is_cpu", True) for node in program.graph.nodes)
+
+
+def names_left_there(program: ExportedProgram) -> set[str]:
+    """Of the export's tensors."""
+    nodes = program.graph.nodes if uses_a_gpu(program) else []
+    return {node.name for node in nodes if getattr(node.meta.get("val"), "is_cpu", False)}
+
+
 def of(program: ExportedProgram) -> frozenset[int]:
     """Their positions among the export's tensor inputs."""
-    if all(getattr(node.meta.get("val"), "is_cpu", True) for node in program.graph.nodes):
+    if not uses_a_gpu(program):
         return frozenset()
     pairs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
     given = [node.meta.get("val") for spec, node in pairs if spec.kind == InputKind.USER_INPUT]

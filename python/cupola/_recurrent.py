@@ -30,17 +30,24 @@ def _results(
     return output.transpose(0, 1) if batch_first else output, *(state.new_empty(state.shape) for state in states)
 
 
+def _next_state(input: torch.Tensor, hx: torch.Tensor, *weights: torch.Tensor | None) -> torch.Tensor:
+    """On a GPU a GRU cell is a fused kernel that cannot be traced at dynamic sizes."""
+    return hx.new_empty(hx.shape)
+
+
 @contextlib.contextmanager
 def whole_layers() -> Iterator[None]:
     keys: Any = torch._C.DispatchKey
-    kernels = dict.fromkeys([keys.Autograd, keys.CompositeImplicitAutograd], _results)
+    aten = torch.ops.aten
+    shapes: dict[Any, Any] = {getattr(aten, name).input: _results for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+    shapes[aten.gru_cell.default] = _next_state
     with contextlib.ExitStack() as stack, warnings.catch_warnings():
         # The layers only refresh a list of their own parameters.
         warnings.filterwarnings("ignore", r"The tensor attributes (\S*\._flat_weights\[\d+\],? )+were assigned")
         # On a GPU it asks for the addresses of the weights, which have none while they are traced.
         stack.enter_context(mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda _: None))
-        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-            operator = getattr(torch.ops.aten, name).input
+        for operator, kernel in shapes.items():
+            kernels = dict.fromkeys([keys.Autograd, keys.CompositeImplicitAutograd], kernel)
             operator._dispatch_cache.clear()
             stack.callback(operator._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(operator.py_kernels, kernels))

@@ -64,7 +64,9 @@ class Signature:
         tensors = [leaf for leaf in inputs if leaf["is"] == "tensor"]
         for index in _host_inputs.of(program):
             tensors[index]["on_host"] = True
-        outputs = [_leaf(spec.arg) for spec in graph.output_specs if spec.kind == kinds.OutputKind.USER_OUTPUT]
+        results = [spec.arg for spec in graph.output_specs if spec.kind == kinds.OutputKind.USER_OUTPUT]
+        on_host = _host_inputs.names_left_there(program)
+        outputs = [_leaf(result) | ({"on_host": True} if result.name in on_host else {}) for result in results]
         call = program.module_call_graph[0].signature
         assert call is not None
         updates = program.graph_module.meta.get("cupola_cache_updates", [])
@@ -169,7 +171,7 @@ class Signature:
 
     def result_builder(self) -> Callable[[list[torch.Tensor]], Any]:
         """A function from the engine's outputs to the model's result."""
-        if all(leaf["is"] == "tensor" for leaf in self.outputs):
+        if all(leaf["is"] == "tensor" and "on_host" not in leaf for leaf in self.outputs):
             if self.out_spec.is_leaf():
                 return list.pop
             if self.out_spec.type is tuple and all(child.is_leaf() for child in self.out_spec.children()):
@@ -179,7 +181,7 @@ class Signature:
         def build(tensors: list[torch.Tensor]) -> Any:
             rest = iter(tensors)
             take = {
-                "tensor": lambda _: next(rest),
+                "tensor": lambda x: next(rest).cpu() if "on_host" in x else next(rest),
                 "size": lambda _: _number(next(rest)),
                 "constant": lambda x: x["value"],
             }

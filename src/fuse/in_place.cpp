@@ -15,7 +15,9 @@ std::vector<NodeId> find_last_readers(const Graph& graph, const std::vector<Stor
     const Node& node = graph[id];
     if (storage[id] == Storage::Dead) continue;
     const NodeId reader = storage[id] == Storage::Stored ? id : last[id];
-    for (const NodeId input : std::span(node.inputs).subspan(node.prim == Prim::Scatter ? 1 : 0)) {
+    // A base that is not stored is computed from others, which the scatter's step then reads like any step.
+    const bool has_stored_base = node.prim == Prim::Scatter && storage[node.inputs[0]] == Storage::Stored;
+    for (const NodeId input : std::span(node.inputs).subspan(has_stored_base ? 1 : 0)) {
       last[input] = std::max(last[input], reader);
     }
   }

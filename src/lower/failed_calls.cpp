@@ -86,10 +86,13 @@ std::vector<Value> guard_state(Builder& builder, std::vector<Value> assertions, 
   std::vector<bool> writes_rows(count);
   std::vector<Update*> whole_updates;
   bool has_state = false;
+  // Such a graph writes nothing in place, and its nodes must keep their order.
+  const bool has_counts =
+      std::ranges::any_of(graph.outputs, [](const GraphOutput& output) { return output.symbol.has_value(); });
   for (Update& update : graph.updates) {
     if (!graph.inputs[update.input].initial_state) continue;
     has_state = true;
-    const std::vector<NodeId> chain = writes_to_rows(graph, update);
+    const std::vector<NodeId> chain = has_counts ? std::vector<NodeId>{} : writes_to_rows(graph, update);
     for (const NodeId link : chain) writes_rows[link] = true;
     if (chain.empty()) whole_updates.push_back(&update);
   }
@@ -111,8 +114,10 @@ std::vector<Value> guard_state(Builder& builder, std::vector<Value> assertions, 
         for (const auto& [operand, extent] : checked_operands(node)) require(all_within(builder.at(operand), extent));
       }
       if (writes_rows[id] && holds) skip_unless(node, holds);
-      moved[id] = graph.size();
-      graph.nodes.push_back(std::move(node));
+      if (!has_counts) {
+        moved[id] = graph.size();
+        graph.nodes.push_back(std::move(node));
+      }
     }
     if (std::ranges::count(assertions, id, &Value::id) > 0) require(builder.at(moved[id]));
   }

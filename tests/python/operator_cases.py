@@ -44,7 +44,8 @@ def make_inputs(dtype, device, batch=3):
         "order": torch.tensor([2, 0, 3]),
         "special": torch.tensor([float("nan"), float("inf"), -float("inf"), 0.0, -0.0, 1.5]),
     }
-    return {name: t.to(device, dtype if t.is_floating_point() else t.dtype) for name, t in tensors.items()}
+    # Narrowed on the device: the CPU may set a NaN's sign, and a GPU's own sort then puts it first.
+    return {name: t.to(device).to(dtype if t.is_floating_point() else t.dtype) for name, t in tensors.items()}
 
 
 def each(template, *values):

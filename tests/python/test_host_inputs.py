@@ -44,6 +44,15 @@ def test_they_are_taken_from_there_also_after_a_reload(is_exported, settings, tm
 
 
 @pytest.mark.gpu
+def test_a_result_that_eager_leaves_there_is_returned_there():
+    def function(x, step):
+        return x * step, step + 1
+
+    given = arguments()[:2]
+    torch.testing.assert_close(cupola.compile(module_of(function), inputs=given, **QUICK)(*given), function(*given))
+
+
+@pytest.mark.gpu
 def test_torch_compile_takes_them():
     options = QUICK | {"min_block_size": 1}
     assert_takes_them(torch.compile(module_of(denoise), backend=cupola.dynamo.backend, options=options))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cupola
-from cupola import accuracy
+from cupola import _recurrent, accuracy
 from operator_cases import BATCHED, FAMILIES, make_inputs, words
 
 
@@ -63,9 +63,13 @@ def test_with_a_dynamic_size(device, family):
     tensors = make_inputs(torch.float32, device, batch=5)
     batch = torch.export.Dim("batch", min=3, max=9)
     shapes = {name: {0: batch} if name in BATCHED else None for name in tensors}
-    program = torch.export.export(
-        Cases(FAMILIES[family]), (tensors,), dynamic_shapes=[shapes], prefer_deferred_runtime_asserts_over_guards=True
-    )
+    with _recurrent.whole_layers():  # PyTorch alone cannot export a GRU cell on a GPU at dynamic sizes
+        program = torch.export.export(
+            Cases(FAMILIES[family]),
+            (tensors,),
+            dynamic_shapes=[shapes],
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
     fast = cupola.compile(program, inputs=[tensors], check=False, require_full_compilation=True)
     for size in (3, 8):
         assert_all_match(fast, FAMILIES[family], make_inputs(torch.float32, device, size))

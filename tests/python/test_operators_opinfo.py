@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import cupola
-from cupola import accuracy
+from cupola import _host_inputs, accuracy
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +46,15 @@ def apply(function, args, kwargs):
     return pytree.tree_leaves(function(*args, **kwargs))
 
 
+def divides_by_zero(entry, sample):
+    """For integers that is an error on the CPU, and undefined on a GPU."""
+    try:
+        apply(entry.op, *pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, sample))
+    except RuntimeError as error:
+        return "ZeroDivisionError" in str(error)
+    return False
+
+
 def problems_of(entry, samples, device):
     """None where the entry cannot be exported or is refused."""
     tensors = [leaf.detach().clone() for leaf in pytree.tree_leaves(samples) if isinstance(leaf, torch.Tensor)]
@@ -53,6 +62,8 @@ def problems_of(entry, samples, device):
         program = torch.export.export(Samples(entry.op, samples), tuple(tensors))
     except Exception:
         return None
+    if not _host_inputs.uses_a_gpu(program):
+        device = "cpu"  # a sample may name no device
     try:
         fast = cupola.compile(
             program,
@@ -88,6 +99,8 @@ def test_samples_match_or_are_refused(device, dtype, part):
     for entry in entries:
         samples = [((s.input, *s.args), s.kwargs) for s in entry.sample_inputs(device, dtype)]
         samples = samples if SAMPLES == "all" else chance.sample(samples, min(len(samples), int(SAMPLES or 6)))
+        if device == "cuda" and dtype == torch.int64:
+            samples = [sample for sample in samples if not divides_by_zero(entry, sample)]
         found = problems_of(entry, samples, device) if samples else None
         matched += found == []
         problems += (found or [])[:2]

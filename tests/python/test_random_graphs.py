@@ -84,7 +84,9 @@ def faults(graphs, dynamic, device, fixed):
             return [f"seed {seeds[0]}: {error}\n{members[0]}"]
         for half in (seeds[::2], seeds[1::2]):
             found += faults({seed: graphs[seed] for seed in half}, dynamic, device, fixed)
-        return found if found or fixed & set(seeds) else [f"seeds {seeds}, only together: {error}"]
+        # One graph's branch on a size and another's count cannot share an engine. Each has just been checked.
+        clash = "both branches on a size and has sizes that depend on data" in str(error)
+        return found if found or clash or fixed & set(seeds) else [f"seeds {seeds}, only together: {error}"]
     return found
 
 
@@ -107,6 +109,16 @@ def test_a_permuted_example_decides_whether_a_reshape_copies(device):
 
     x = torch.arange(6.0, device=device).view(2, 3).t()
     assert compiled(function, x)(x).tolist() == [1, 4, 2, 5, 3, 6]
+
+
+def test_a_copy_that_is_overwritten_keeps_the_values_from_before_a_write_to_its_source(device):
+    def function(x, rows):
+        copy = x.repeat_interleave(4, -1)
+        x.select(1, 1).zero_()
+        return copy.index_fill_(0, rows, 3)
+
+    x, rows = torch.rand(7, 5, device=device) + 1, torch.tensor([1, 0], device=device)
+    assert torch.equal(compiled(function, x, rows)(x.clone(), rows), function(x, rows))
 
 
 def test_slices_whose_bounds_may_pass_a_dynamic_size_can_be_copied(device):
