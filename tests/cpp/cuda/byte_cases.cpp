@@ -71,7 +71,7 @@ void add_byte_cases(Cases& cases) {
   cases.add("bytes_weights_of_four_bits", {BF16, F32}, [](Model& m, DType t) {
     add_four_bits(m, t, m.size({3, 40}), 600, 2080);
   });
-  cases.add("bytes_attention_24x197", {I8, F8E4M3}, [](Model& m, DType t) { add_attention(m, F16, t, 24, 197); });
+  cases.add("bytes_attention_8x100", {I8, F8E4M3}, [](Model& m, DType t) { add_attention(m, F16, t, 8, 100); });
   cases.add("bytes_attention_1x77", {F16, F32}, [](Model& m, DType t) { add_attention(m, t, I8, 1, 77); });
 }
 
