@@ -84,8 +84,8 @@ def faults(graphs, dynamic, device, fixed):
             return [f"seed {seeds[0]}: {error}\n{members[0]}"]
         for half in (seeds[::2], seeds[1::2]):
             found += faults({seed: graphs[seed] for seed in half}, dynamic, device, fixed)
-        # One graph's branch on a size and another's count cannot share an engine. Each has just been checked.
-        clash = "both branches on a size and has sizes that depend on data" in str(error)
+        # Graphs that each branch on a size may be refused together. Each has just been checked by itself.
+        clash = "export does not cover" in str(error)
         return found if found or clash or fixed & set(seeds) else [f"seeds {seeds}, only together: {error}"]
     return found
 
