@@ -85,7 +85,7 @@ def faults(graphs, dynamic, device, fixed):
         for half in (seeds[::2], seeds[1::2]):
             found += faults({seed: graphs[seed] for seed in half}, dynamic, device, fixed)
         # Graphs that each branch on a size may be refused together. Each has just been checked by itself.
-        clash = "export does not cover" in str(error)
+        clash = "Exporting it again failed" in str(error)
         return found if found or clash or fixed & set(seeds) else [f"seeds {seeds}, only together: {error}"]
     return found
 
