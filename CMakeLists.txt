@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(Cupola VERSION 0.1.0 LANGUAGES C CXX)
+project(Cupola VERSION 0.2.0 LANGUAGES C CXX)
 
 option(CUPOLA_BUILD_CLI "Build the cupola command" ON)
 option(CUPOLA_BUILD_TORCH "Build Cupola::torch, the bridge to libtorch and TorchScript" OFF)

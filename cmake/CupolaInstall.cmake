@@ -23,7 +23,7 @@ endif()
 # The library has no public dependency, so its exported target is the whole package.
 install(EXPORT Cupola NAMESPACE Cupola:: FILE CupolaTargets.cmake DESTINATION "${package_folder}")
 write_basic_package_version_file("${PROJECT_BINARY_DIR}/package/CupolaConfigVersion.cmake"
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(FILES "${CMAKE_CURRENT_LIST_DIR}/CupolaConfig.cmake" "${PROJECT_BINARY_DIR}/package/CupolaConfigVersion.cmake"
         DESTINATION "${package_folder}")
 
