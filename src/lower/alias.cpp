@@ -80,12 +80,16 @@ std::optional<std::vector<int>> Alias::dense_order() const { return order_of(sha
 
 Value Alias::read() const {
   const Value contents = storage_->contents;
+  for (const Expr& distance : storage_->stale) require_at_most(*contents.builder, 1, distance);
   return shape_ == contents.node().shape && index_ == axes_of(shape_) ? contents : view(contents, shape_, index_);
 }
 
 void Alias::write(Value contents) {
   if (storage_->is_read_only)
     fail(ErrorKind::Unsupported, "it writes to an operand of cond, or to a view whose position comes from a tensor");
+  for (const auto& [twin, distance] : storage_->twins) {
+    if (const std::shared_ptr<Storage> other = twin.lock()) other->stale.push_back(distance);
+  }
   Value& whole = storage_->contents;
   const Shape whole_shape = whole.shape();
   if (shape_ == whole_shape && index_ == axes_of(shape_)) {
@@ -144,10 +148,47 @@ std::optional<std::vector<Expr>> Alias::strides_for(const Shape& shape) const {
   return runs.size() <= 1 ? std::optional(strides) : std::nullopt;
 }
 
-std::optional<Alias> Alias::reshaped(const Shape& shape) const {
+Alias Alias::reshaped(const Shape& shape) const {
   if (shape == shape_) return *this;
-  if (!strides_for(shape)) return std::nullopt;
-  return viewed(reshape(stand_in(), shape));
+  if (strides_for(shape)) return viewed(reshape(stand_in(), shape));
+  return copied_as(Alias(reshape(read(), shape), std::vector<int>{}),
+                   [](const Alias& source, const Alias& copy) { return source.strides_for(copy.shape_).has_value(); });
+}
+
+Alias Alias::at_sizes_of_one(const std::vector<Expr>& symbols) const {
+  Alias result = *this;
+  for (std::vector<Expr>* sizes : {&result.shape_, &result.strides_}) {
+    for (Expr& size : *sizes) {
+      size = substitute(size, [&](const Atom& atom) {
+        const auto is_it = [&](const Expr& symbol) { return depends_on(symbol, atom.kind, atom.id); };
+        return std::ranges::any_of(symbols, is_it) ? std::optional(Expr(1)) : std::nullopt;
+      });
+    }
+  }
+  return result;
+}
+
+Alias Alias::copied_as(Alias copy, const std::function<bool(const Alias&, const Alias&)>& is_view) const {
+  constexpr size_t kMostSymbols = 6;  // each set of them is tried
+  std::vector<Expr> symbols;
+  for_each_atom(element_count(shape_), [&](const Atom& atom) {
+    if (atom.kind != Atom::Kind::Symbol || atom.range.min > 1 || symbols.size() == kMostSymbols) return;
+    const Expr symbol = Expr::symbol(atom.id, atom.range.min, atom.range.max);
+    if (std::ranges::count(symbols, symbol) == 0) symbols.push_back(symbol);
+  });
+  for (unsigned set = 1; set < 1U << symbols.size(); ++set) {
+    std::vector<Expr> ones;
+    Expr distance = 0;
+    for (size_t i = 0; i < symbols.size(); ++i) {
+      if ((set >> i & 1U) == 0) continue;
+      ones.push_back(symbols[i]);
+      distance = distance + max(symbols[i] - 1, 1 - symbols[i]);
+    }
+    if (!is_view(at_sizes_of_one(ones), copy.at_sizes_of_one(ones))) continue;
+    storage_->twins.emplace_back(copy.storage_, distance);
+    copy.storage_->twins.emplace_back(storage_, distance);
+  }
+  return copy;
 }
 
 Alias Alias::restrided(const Shape& shape, const std::vector<Expr>& strides, const Expr& offset) const {

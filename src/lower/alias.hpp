@@ -1,6 +1,7 @@
 // Eager's views and in-place writes, on top of a pure graph.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -35,8 +36,11 @@ class Alias {
   // A placeholder with this tensor's type and shape. Take views of it, and give the result to `viewed`.
   Value stand_in() const;
   Alias viewed(Value view_of_stand_in) const;
-  // Nothing where eager would have to copy.
-  std::optional<Alias> reshaped(const Shape& shape) const;
+  // A copy where eager would make one, and otherwise a view.
+  Alias reshaped(const Shape& shape) const;
+  // Eager made `copy` of this tensor, but where dynamic sizes are 1 it may give a view instead. `is_view` is asked of
+  // this tensor and `copy` at such sizes. They are then refused, if a write to one tensor would show in the other.
+  Alias copied_as(Alias copy, const std::function<bool(const Alias&, const Alias&)>& is_view) const;
   Alias restrided(const Shape& shape, const std::vector<Expr>& strides, const Expr& offset) const;
 
  private:
@@ -45,8 +49,12 @@ class Alias {
     std::vector<int> order;
     bool is_dense;
     bool is_read_only = false;
+    // Each expression is 0 at the sizes where that storage is this one in eager; or where a write has been missed.
+    std::vector<std::pair<std::weak_ptr<Storage>, Expr>> twins = {};
+    std::vector<Expr> stale = {};
   };
 
+  Alias at_sizes_of_one(const std::vector<Expr>& symbols) const;
   std::optional<std::vector<Expr>> strides_for(const Shape& shape) const;
 
   std::shared_ptr<Storage> storage_;

@@ -96,7 +96,10 @@ Item convert(Call& c) {
   const bool laid_out = wanted == aten::MemoryFormat::Preserve || c.alias()->is_dense_in(order);
   if (laid_out && target_type(c) == c.alias()->dtype() && !c.flag("copy")) return c.alias();
   const Value contents = cast(c.self(), target_type(c));
-  return wanted == aten::MemoryFormat::Preserve ? Item(contents) : Item(Alias(contents, order));
+  if (wanted == aten::MemoryFormat::Preserve) return Item(contents);
+  return Item(c.alias()->copied_as(Alias(contents, order), [&](const Alias& source, const Alias& /*copy*/) {
+    return target_type(c) == source.dtype() && !c.flag("copy") && source.is_dense_in(order);
+  }));
 }
 
 // What lies beyond the old contents is unspecified in eager.

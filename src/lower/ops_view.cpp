@@ -27,11 +27,6 @@ Shape requested_shape(Call& c) {
                         element_count(c.alias()->shape()));
 }
 
-Item view_or_copy(Call& c, const Shape& shape) {
-  const std::optional<Alias> view = c.alias()->reshaped(shape);
-  return view ? Item(*view) : Item(reshape(c.self(), shape));
-}
-
 Shape with_sizes(const Shape& shape, int first, int end, const Shape& sizes) {
   return joined(joined({shape.begin(), shape.begin() + first}, sizes), {shape.begin() + end, shape.end()});
 }
@@ -39,7 +34,7 @@ Shape with_sizes(const Shape& shape, int first, int end, const Shape& sizes) {
 Item flatten(Call& c) {
   const Value x = at_least_1d(c.alias()->stand_in());
   const int first = c.axis(x.rank(), 0, "start_dim"), end = c.axis(x.rank(), -1, "end_dim") + 1;
-  return view_or_copy(c, with_sizes(x.shape(), first, end, {element_count(sizes_between(x, first, end))}));
+  return c.alias()->reshaped(with_sizes(x.shape(), first, end, {element_count(sizes_between(x, first, end))}));
 }
 
 Value unflatten_axis(Call& c, Value x) {
@@ -271,8 +266,8 @@ constexpr Operator kOperators[] = {
      [](Call& c, Value x) { return reshape(x, requested_shape(c)); }},
     {"view_as", "self,other", Form::View, [](Call& c, Value x) { return reshape(x, requested_shape(c)); }},
     {"_reshape_copy", "self,shape|size", [](Call& c) { return reshape(c.self(), requested_shape(c)); }},
-    {"reshape", "self,shape", [](Call& c) { return view_or_copy(c, requested_shape(c)); }},
-    {"reshape_as", "self,other", [](Call& c) { return view_or_copy(c, requested_shape(c)); }},
+    {"reshape", "self,shape", [](Call& c) { return Item(c.alias()->reshaped(requested_shape(c))); }},
+    {"reshape_as", "self,other", [](Call& c) { return Item(c.alias()->reshaped(requested_shape(c))); }},
     {"flatten ravel", "self,start_dim,end_dim", flatten},
     {"unflatten", "self,dim,sizes", Form::View, unflatten_axis},
     {"permute", "self,dims", Form::View, permute_axes},

@@ -124,3 +124,23 @@ def test_an_earlier_export_does_not_make_up_a_gpu():
     torch.export.export(nn.ReLU(), (torch.ones(1),))
     x = torch.randn(2, 4, device="cuda" if torch.cuda.is_available() else "cpu")
     assert_matches(unchecked(nn.ReLU(), ROWS), nn.ReLU(), x)
+
+
+class WritesToACopy(nn.Module):
+    def __init__(self, flat: bool):
+        super().__init__()
+        self.flat = flat
+
+    def forward(self, x: Tensor) -> Tensor:
+        source = x + 1
+        (source.t().reshape(-1) if self.flat else source.t().contiguous()).mul_(2)
+        return source
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_copy_that_is_a_view_at_size_one_is_refused_there(flat):
+    model = WritesToACopy(flat).eval()
+    fast = unchecked(_jit.script(model), ROWS)
+    assert_matches(fast, model, torch.randn(5, 4))
+    with pytest.raises(RuntimeError, match="does not hold"):
+        fast(torch.randn(1, 4))
