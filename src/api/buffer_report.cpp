@@ -47,14 +47,14 @@ void add_buffers(Json& report, const Graph& graph, const Plan& plan) {
     Json reads = Json::array(), writes = Json::array();
     for (size_t slot = 0; slot < step.buffers.size(); ++slot) {
       const Buffer& used = schedule.buffers[step.buffers[slot]];
-      const bool is_slice = used.kind == Buffer::Kind::Slice;
-      const int whole = is_slice ? used.index : step.buffers[slot];
+      const bool scratch = is_scratch(step.group, static_cast<int>(slot));
+      if (scratch && launch != nullptr && launch->slots[slot] == nullptr) continue;
+      const int whole = whole_buffer(schedule.buffers, step.buffers[slot]);
       const auto [number, is_new] = numbers.emplace(whole, buffers.size());
       if (is_new) buffers.push_back(buffer_json(schedule.buffers[whole], graph, sizes));
-      const bool is_written = step.group.slots[slot].written || is_scratch(step.group, static_cast<int>(slot));
-      (is_written ? writes : reads).push_back(number->second);
+      (step.group.slots[slot].written || scratch ? writes : reads).push_back(number->second);
       if (launch == nullptr || schedule.buffers[whole].kind != Buffer::Kind::Temporary) continue;
-      const size_t lead = is_slice ? used.lead * evaluate(slice_stride(used.dtype, used.count), sizes) : 0;
+      const size_t lead = used.lead * evaluate(slice_stride(used.dtype, used.count), sizes);
       buffers[number->second]["offset"] = offset_of(launch->slots[slot]) - lead * size_of(used.dtype);
     }
     if (launch != nullptr && launch->workspace != nullptr) {

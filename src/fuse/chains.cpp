@@ -40,7 +40,7 @@ bool is_a_chain(const Draft& first, const Draft& second, const std::vector<Buffe
 }  // namespace
 
 void join_chains(Drafts& drafts, Sizes hints) {
-  join_neighbours(drafts, [&](const Draft& first, const Draft& second) {
+  join_neighbours(drafts, Join::Chain, [&](const Draft& first, const Draft& second) {
     return is_a_chain(first, second, drafts.buffers, hints) ? std::optional(second) : std::nullopt;
   });
 }

@@ -109,6 +109,7 @@ std::optional<Draft> join(std::span<const Draft> steps, const std::vector<Buffer
   if (!pooling || !scaling) return std::nullopt;
 
   Draft joined = steps[3];
+  joined.join = Join::Excitation;
   joined.program = std::move(*scaling);
   joined.before.assign(steps.begin(), steps.begin() + kStages - 1);
   joined.before[0].program = std::move(*pooling);

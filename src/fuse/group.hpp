@@ -38,6 +38,7 @@ struct Instruction {
   Scalar value = int64_t{0};
 
   bool writes() const { return code == Code::Store || code == Code::Combine; }
+  bool has_effect() const { return writes() || code == Code::Check; }
 };
 
 // A loop nest. The first `outer` axes are independent. The rest are the inner axes that Reduce combines.
@@ -143,15 +144,24 @@ struct Statistics {
   int64_t run;
 };
 
+// What the stages of a group are, the last being the group's own core and program.
+enum class Join : uint8_t {
+  None,
+  Excitation,   // a pooling, two products and a scaling
+  PooledImage,  // a convolution and its pooling; see pooled_images.hpp
+  Chain,        // a MatMul, and one on its result
+  Recurrence,   // a product and the rest of a recurrent layer, unless that is the product's own program
+};
+
 // It names no buffer and no module, so the groups of repeated layers are equal, and share kernels and tuning.
 struct Group {
   Core core;
   Program program;
   std::vector<Slot> slots;
   std::optional<Statistics> statistics;
-  // Groups on the same slots that run first, in order: the pooling and the two products of a squeeze-and-excite; or one
-  // product, before a pooling, another product, or the rest of a recurrent layer. A slot that only passes between the
-  // two is scratch, and does not count as written.
+  Join join = Join::None;
+  // Groups on the same slots that run first, in order. A slot that only passes between two stages is scratch, and does
+  // not count as written.
   std::vector<Group> before = {};
   std::optional<Expr> trips = {};  // how often a recurrent layer runs all that
 };

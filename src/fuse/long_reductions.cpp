@@ -10,8 +10,6 @@ namespace {
 
 using Code = Instruction::Code;
 
-bool has_effect(const Instruction& here) { return here.writes() || here.code == Code::Check; }
-
 class Splitter {
  public:
   Splitter(const Group& group, const Chunking& chunking)
@@ -114,7 +112,7 @@ class Splitter {
     std::vector<Expr> inner = unflatten(min(position, length_ - 1), cut_);
     if (keeps_) inner.push_back(kept_axis());
     const auto replace = [&](ProgramWriter& writer, int i, const Instruction& here) -> std::optional<int> {
-      if (has_effect(here)) return -1;
+      if (here.has_effect()) return -1;
       if (here.code != Code::Reduce) return std::nullopt;
       int term = here.args[0];
       if (placements_[i].stage > 1) {
@@ -134,7 +132,7 @@ class Splitter {
 
   Program whole_results() {
     const auto replace = [&](ProgramWriter& writer, int i, const Instruction& here) -> std::optional<int> {
-      if (has_effect(here)) return is_inner(i) ? -1 : writer.add(here);
+      if (here.has_effect()) return is_inner(i) ? -1 : writer.add(here);
       Instruction whole = here;
       if (here.code == Code::Reduce) whole.args[0] = writer.load(partial_slots_[i], here.type, partial_position());
       if (here.code == Code::Reduce && placements_[i].stage > 1) {
@@ -156,7 +154,7 @@ class Splitter {
   Program effects_at_each_position() {
     std::vector<bool> needed(code_.size());
     for (int i = static_cast<int>(code_.size()); i-- > 0;) {
-      if (!needed[i] && !(has_effect(code_[i]) && is_inner(i))) continue;
+      if (!needed[i] && !(code_[i].has_effect() && is_inner(i))) continue;
       if (!is_inner(i) && placements_[i].stage > 0) {
         result_slots_[i] = add_slot(code_[i].type, element_count(outer_));
         continue;
@@ -165,7 +163,7 @@ class Splitter {
     }
     const auto replace = [&](ProgramWriter& writer, int i, const Instruction& here) -> std::optional<int> {
       if (result_slots_.contains(i)) return writer.load(result_slots_[i], here.type, outer_position());
-      return has_effect(here) && !is_inner(i) ? std::optional(-1) : std::nullopt;
+      return here.has_effect() && !is_inner(i) ? std::optional(-1) : std::nullopt;
     };
     const std::vector<Expr> axes = axes_of(program_.loops);
     return rewritten(program_.loops, program_.rank(), std::span(axes).subspan(program_.outer), replace);

@@ -1,24 +1,17 @@
 // What the joins of a product with the step after it have in common.
-#include <algorithm>
-
+#include "fuse/program.hpp"
 #include "fuse/stages.hpp"
 
 namespace cupola {
 
 std::optional<int> only_result(const Draft& product) {
-  const std::vector<Instruction>& code = product.program.code;
-  const auto has_effect = [](const Instruction& here) {
-    return here.writes() || here.code == Instruction::Code::Check;
-  };
-  if (std::ranges::count_if(code, has_effect) != 1) return std::nullopt;
-  const Instruction& store = *std::ranges::find_if(code, has_effect);
+  const Instruction* store = only_store(product.program);
   const Shape& loops = product.program.loops;
-  const bool is_plain = store.code == Instruction::Code::Store && store.args[1] < 0 &&
-                        store.index == dot(axes_of(loops), dense_strides(loops));
-  return is_plain ? std::optional(store.slot) : std::nullopt;
+  if (store == nullptr || store->index != dot(axes_of(loops), dense_strides(loops))) return std::nullopt;
+  return store->slot;
 }
 
-void join_neighbours(Drafts& drafts, const JoinRule& rule) {
+void join_neighbours(Drafts& drafts, Join join, const JoinRule& rule) {
   const std::vector<int> readers = count_readers(drafts);
   std::vector<Draft> steps;
   for (Draft& step : drafts.steps) {
@@ -30,6 +23,7 @@ void join_neighbours(Drafts& drafts, const JoinRule& rule) {
     }
     const int between = only_result(steps.back()).value();
     if (readers[between] == 1 && drafts.buffers[between].kind == Buffer::Kind::Temporary) joined->scratch = between;
+    joined->join = join;
     joined->modules = steps.back().modules;
     for (const std::string& module : step.modules) add_module(*joined, module);
     joined->before = {std::move(steps.back())};

@@ -104,7 +104,7 @@ std::optional<int> pooling_padding(const Program& program, const ConvCore& conv,
 
 void join_pooled_images(Drafts& drafts) {
   const std::vector<int> readers = count_readers(drafts);
-  join_neighbours(drafts, [&](Draft& first, const Draft& second) -> std::optional<Draft> {
+  join_neighbours(drafts, Join::PooledImage, [&](Draft& first, const Draft& second) -> std::optional<Draft> {
     const std::optional<int> result = convolved_image(first, drafts.buffers);
     if (!result || readers[*result] != 1 || second.has_core() || first.pinned || second.pinned || first.loop >= 0 ||
         second.loop >= 0 || first.phase != second.phase) {

@@ -126,11 +126,11 @@ std::string describe(const Group& group) {
     const Group& product = group.before.empty() ? group : group.before[0];
     text = fmt::format("{} trips of {}", dimensions({&*group.trips, 1}),
                        std::visit(CoreSummary{product.program}, product.core));
-  } else if (pools_an_image(group)) {
+  } else if (group.join == Join::PooledImage) {
     text = describe(group.before[0]) + ", pooled";
-  } else if (chains_products(group)) {
+  } else if (group.join == Join::Chain) {
     text = describe(group.before[0]) + ", then " + text;
-  } else if (!group.before.empty()) {
+  } else if (group.join == Join::Excitation) {
     text = "squeeze and excite " + dimensions(group.program.loops);
   }
   size_t names = 0;

@@ -102,7 +102,7 @@ void remove_dead_code(Program& program) {
   const std::vector<Instruction> code = std::move(program.code);
   std::vector<bool> live(code.size());
   for (size_t i = code.size(); i-- > 0;) {
-    if (!live[i] && !code[i].writes() && code[i].code != Code::Check) continue;
+    if (!live[i] && !code[i].has_effect()) continue;
     live[i] = true;
     for (const int operand : operands_of(code[i])) live[operand] = true;
   }
@@ -142,12 +142,10 @@ bool is_scratch(const Group& group, int slot) {
          std::ranges::any_of(group.before, [&](const Group& stage) { return stage.slots[slot].written; });
 }
 
-bool pools_an_image(const Group& group) {
-  return !group.before.empty() && std::holds_alternative<ConvCore>(group.before[0].core);
-}
-
-bool chains_products(const Group& group) {
-  return !group.before.empty() && std::holds_alternative<MatMulCore>(group.core);
+const Instruction* only_store(const Program& program) {
+  if (std::ranges::count_if(program.code, &Instruction::has_effect) != 1) return nullptr;
+  const Instruction& store = *std::ranges::find_if(program.code, &Instruction::has_effect);
+  return store.code == Code::Store && store.args[1] < 0 ? &store : nullptr;
 }
 
 Group as_epilogue(Group stage, const Shape& loops, std::span<const Expr> axes,

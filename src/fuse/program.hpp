@@ -40,6 +40,8 @@ class ProgramWriter {
 };
 
 void remove_dead_code(Program& program);
+// Null unless the program's one effect is a Store that has no condition.
+const Instruction* only_store(const Program& program);
 // Moves a program to another nest. `axes` gives each old axis in terms of the new ones.
 void change_axes(Program& program, Shape loops, int outer, std::span<const Expr> axes);
 
@@ -50,10 +52,6 @@ std::vector<Group> stages_of(const Group& group);
 
 // Whether the slot only passes between the group's stages.
 bool is_scratch(const Group& group, int slot);
-// Whether the group before this one is a convolution. See pooled_images.hpp.
-bool pools_an_image(const Group& group);
-// Whether it is a MatMul on the result of the one before it.
-bool chains_products(const Group& group);
 // A stage as the epilogue of a product with these rows and columns, whose accumulator replaces one instruction.
 Group as_epilogue(Group stage, const Shape& loops, std::span<const Expr> axes,
                   const std::function<bool(const Instruction&)>& is_replaced);

@@ -46,6 +46,7 @@ void join_recurrences(Drafts& drafts, Sizes hints) {
       continue;
     }
     Draft& joined = steps.emplace_back(body.back());
+    joined.join = Join::Recurrence;
     joined.before.assign(body.begin(), body.end() - 1);
     joined.trips = drafts.trips[loop];
     joined.loop = -1;

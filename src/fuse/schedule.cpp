@@ -106,6 +106,7 @@ Step to_step(Draft draft, const std::vector<Buffer>& buffers) {
     renumber(draft.statistics->slot);
     step.group.statistics = draft.statistics;
   }
+  step.group.join = draft.join;
   step.group.trips = draft.trips;
   describe_trips(step, buffers);
   return step;
@@ -142,6 +143,10 @@ void complete_stages(Group& group) {
 Expr slice_stride(DType dtype, const Expr& count) {
   const auto unit = static_cast<int64_t>(16 / size_of(dtype));
   return ceil_div(count, unit) * unit;
+}
+
+int whole_buffer(std::span<const Buffer> buffers, int id) {
+  return buffers[id].kind == Buffer::Kind::Slice ? buffers[id].index : id;
 }
 
 std::vector<int> buffers_read(const Draft& step) {
@@ -197,9 +202,9 @@ Schedule fuse(const Graph& graph, const FuseOptions& options) {
   std::ranges::reverse(kept);
   drafts.steps = std::move(kept);
   join_writes(drafts);
-  if (options.excitations) join_excitations(drafts, graph.size_hints());
-  if (options.excitations && options.images) join_pooled_images(drafts);
-  if (options.excitations) join_chains(drafts, graph.size_hints());
+  if (options.stages) join_excitations(drafts, graph.size_hints());
+  if (options.stages && options.images) join_pooled_images(drafts);
+  if (options.stages) join_chains(drafts, graph.size_hints());
   if (options.recurrences) join_recurrences(drafts, graph.size_hints());
   if (options.waves) form_waves(drafts, graph.size_hints());
   std::vector<Step> steps;

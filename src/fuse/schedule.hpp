@@ -21,6 +21,8 @@ struct Buffer {
 
 // The elements from one slice to the next, which keep each at a multiple of 16 bytes.
 Expr slice_stride(DType dtype, const Expr& count);
+// The buffer that `id` is a slice of, or else `id`.
+int whole_buffer(std::span<const Buffer> buffers, int id);
 
 // Several steps may write one buffer: the parts of a concatenation, or a copy and then a scatter.
 struct Step {
@@ -53,7 +55,7 @@ struct FuseOptions {
   bool tf32_conv = false;
   bool norm_cores = false;   // the backend takes NormMatMulCore; otherwise the norm is a step of its own
   bool pairs = false;        // it takes products with a pair_distance
-  bool excitations = false;  // it takes groups with others before them, of every kind but recurrences
+  bool stages = false;       // it takes every Join but recurrences
   bool waves = false;        // it runs small steps side by side
   bool images = false;       // a Conv for which is_image holds may have its channels apart
   bool recurrences = false;  // it takes groups with trips

@@ -15,6 +15,7 @@ struct Draft {
   bool pinned = false;  // it overwrites what an earlier step wrote or read, so it neither moves nor merges
   std::optional<Statistics> statistics;
   int loop = -1, phase = 0, wave = -1;
+  Join join = Join::None;
   std::vector<Draft> before = {};  // as Group::before
   std::optional<Expr> trips = {};
   int scratch = -1;  // a buffer that only passes between its stages, which a kernel need not write
@@ -68,7 +69,7 @@ void form_waves(Drafts& drafts, Sizes hints);
 std::optional<int> only_result(const Draft& product);
 // Joins each two neighbours for which `rule` gives the form that the second then takes. The first has an only_result.
 using JoinRule = std::function<std::optional<Draft>(Draft& first, const Draft& second)>;
-void join_neighbours(Drafts& drafts, const JoinRule& rule);
+void join_neighbours(Drafts& drafts, Join join, const JoinRule& rule);
 
 // Says how each slot of a step with trips moves.
 void describe_trips(Step& step, const std::vector<Buffer>& buffers);

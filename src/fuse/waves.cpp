@@ -21,17 +21,17 @@ class Hazards {
   explicit Hazards(const std::vector<Buffer>& buffers) : buffers_(buffers) {}
 
   void add(const Draft& step) {
-    for (const int buffer : buffers_read(step)) read_.insert(whole(buffer));
+    for (const int buffer : buffers_read(step)) read_.insert(whole_buffer(buffers_, buffer));
     for (const int buffer : buffers_written(step)) {
-      written_.insert(whole(buffer));
-      if (step.pinned) overwritten_.insert(whole(buffer));
+      written_.insert(whole_buffer(buffers_, buffer));
+      if (step.pinned) overwritten_.insert(whole_buffer(buffers_, buffer));
     }
   }
 
   // Steps that are not pinned write different parts of a buffer.
   bool block(const Draft& step) const {
     const auto meets = [&](const std::vector<int>& buffers, const std::set<int>& others) {
-      return std::ranges::any_of(buffers, [&](int buffer) { return others.contains(whole(buffer)); });
+      return std::ranges::any_of(buffers, [&](int buffer) { return others.contains(whole_buffer(buffers_, buffer)); });
     };
     const std::vector<int> written = buffers_written(step);
     return meets(buffers_read(step), written_) || meets(written, read_) ||
@@ -39,8 +39,6 @@ class Hazards {
   }
 
  private:
-  int whole(int id) const { return buffers_[id].kind == Buffer::Kind::Slice ? buffers_[id].index : id; }
-
   const std::vector<Buffer>& buffers_;
   std::set<int> read_, written_, overwritten_;
 };

@@ -15,8 +15,8 @@ struct Target {
   bool convolves_images = false;
   // A matmul's kernel can combine two of its columns, so the halves of a gated layer are worth merging.
   bool pairs_columns = false;
-  // It has one kernel for a whole squeeze-and-excite.
-  bool fuses_excitations = false;
+  // It has one kernel for a squeeze-and-excite, for an image's convolution and pooling, and for two small products.
+  bool fuses_stages = false;
   // It has one kernel for all the steps of a recurrent layer.
   bool fuses_recurrences = false;
   // Independent kernels can run at the same time.

@@ -31,6 +31,10 @@ class Kernel {
   virtual ~Kernel() = default;
   virtual size_t workspace_bytes(Sizes /*sizes*/) const { return 0; }
   virtual std::optional<Packing> packing(int /*slot*/) const { return std::nullopt; }
+  // Whether the result is right when the two slots have one address, which is then still in cache.
+  virtual bool may_overwrite(int /*written_slot*/, int /*read_slot*/) const { return false; }
+  // False where it keeps what passes between a group's stages to itself. Scratch slots are then null.
+  virtual bool needs_scratch() const { return true; }
 };
 
 // One way to run a group.

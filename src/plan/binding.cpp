@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "fuse/program.hpp"
 #include "ir/error.hpp"
 #include "plan/arena.hpp"
-#include "plan/overwriting.hpp"
 #include "plan/plan.hpp"
 #include "plan/sized_kernel.hpp"
 
@@ -14,10 +14,7 @@ namespace {
 std::vector<size_t> last_steps(const Schedule& schedule) {
   std::vector<size_t> last(schedule.buffers.size());
   for (size_t id = 0; id < schedule.steps.size(); ++id) {
-    for (const int used : schedule.steps[id].buffers) {
-      const Buffer& buffer = schedule.buffers[used];
-      last[buffer.kind == Buffer::Kind::Slice ? buffer.index : used] = id;
-    }
+    for (const int used : schedule.steps[id].buffers) last[whole_buffer(schedule.buffers, used)] = id;
   }
   return last;
 }
@@ -25,15 +22,13 @@ std::vector<size_t> last_steps(const Schedule& schedule) {
 // A temporary that dies in this step, and that the one in `slot` can replace as it is written. -1 where there is none.
 int replaced_by(int slot, const Schedule& schedule, size_t id, const Kernel& kernel, std::span<const size_t> last) {
   const Step& step = schedule.steps[id];
-  const auto* overwriting = dynamic_cast<const Overwriting*>(&kernel);
-  if (overwriting == nullptr || step.loop >= 0 || step.wave >= 0) return -1;
+  if (step.loop >= 0 || step.wave >= 0) return -1;
   const Buffer& written = schedule.buffers[step.buffers[slot]];
   for (int other = 0; other < std::ssize(step.buffers); ++other) {
     const int used = step.buffers[other];
     const Buffer& read = schedule.buffers[used];
-    if (read.kind == Buffer::Kind::Temporary && last[used] == id && read.dtype == written.dtype &&
-        read.count == written.count && std::ranges::count(step.buffers, used) == 1 &&
-        overwriting->may_overwrite(slot, other)) {
+    if (read.kind == Buffer::Kind::Temporary && last[used] == id && kernel.may_overwrite(slot, other) &&
+        read.dtype == written.dtype && read.count == written.count && std::ranges::count(step.buffers, used) == 1) {
       return used;
     }
   }
@@ -85,6 +80,7 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
         launch.constants.push_back(sized != nullptr ? sized->share_of(part, slot, all) : all);
         launch.slots[slot] = const_cast<std::byte*>(launch.constants.back().data());
       } else if (buffer.kind == Buffer::Kind::Temporary) {
+        if (!kernel->needs_scratch() && is_scratch(step.group, slot)) continue;
         if (int& block = block_of[step.buffers[slot]]; block < 0) {
           if (const int replaced = replaced_by(slot, schedule, id, *kernel, last); replaced >= 0)
             block = block_of[replaced];

@@ -19,9 +19,7 @@ bool checks_indices(const Step& step) {
 
 bool bad_index_can_reach_integers(const Schedule& schedule) {
   std::vector<bool> affected(schedule.buffers.size());
-  const auto whole = [&](int id) {
-    return schedule.buffers[id].kind == Buffer::Kind::Slice ? schedule.buffers[id].index : id;
-  };
+  const auto whole = [&](int id) { return whole_buffer(schedule.buffers, id); };
   for (const Step& step : schedule.steps) {
     if (!checks_indices(step) && std::ranges::none_of(step.buffers, [&](int id) { return affected[whole(id)]; }))
       continue;

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "fuse/program.hpp"
+
 namespace cupola::cpu {
 namespace {
 
@@ -124,19 +126,11 @@ std::optional<Window> rows_of(const Instruction& access, const std::vector<Slot>
 
 bool is_byte(DType dtype) { return dtype == DType::I8 || dtype == DType::U8; }
 
-// Null unless the program's one effect is a store that has no condition.
-const Instruction* only_store(const std::vector<Instruction>& code) {
-  const auto has_effect = [](const Instruction& each) { return each.writes() || each.code == Code::Check; };
-  if (std::ranges::count_if(code, has_effect) != 1) return nullptr;
-  const Instruction& store = *std::ranges::find_if(code, has_effect);
-  return store.code == Code::Store && store.args[1] < 0 ? &store : nullptr;
-}
-
 }  // namespace
 
 Epilogue::Epilogue(const Group& group, Sizes sizes, int64_t rows, int64_t columns) {
   const Program program = with_sizes(group.program, sizes);
-  const Instruction* store = only_store(program.code);
+  const Instruction* store = only_store(program);
   if (store != nullptr && (match_plain(program, *store, group.slots) || match_scaled(program, *store, group.slots)))
     return;
   program_ = compile_tiles(program, group.slots, {0, 1, rows, columns});

@@ -38,7 +38,7 @@ class TileCompiler {
       for (size_t i = 0; i < program_.code.size(); ++i) {
         const Instruction& instruction = program_.code[i];
         if (instruction.code == Code::Reduce && placements_[i].stage == stage + 1) made_[i] = reduce(instruction);
-        if ((instruction.writes() || instruction.code == Code::Check) && placements_[i].stage == stage) {
+        if (instruction.has_effect() && placements_[i].stage == stage) {
           if (inner_tiles_ > 0 || !(placements_[i].axes & inner_axes_)) finish(instruction);
         }
       }

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "backends/cpu/tile_program.hpp"
-#include "plan/overwriting.hpp"
 
 namespace cupola::cpu {
 namespace {
@@ -69,7 +68,7 @@ class LoopJob final : public Job {
   int64_t tiles_, tile_cost_;
 };
 
-class LoopKernel final : public CpuKernel, public Overwriting {
+class LoopKernel final : public CpuKernel {
  public:
   explicit LoopKernel(Group group) : group_(std::move(group)) {}
 
@@ -88,7 +87,7 @@ class LoopKernel final : public CpuKernel, public Overwriting {
     }
     return read_slot != written_slot &&
            std::all_of(program.code.begin(), program.code.end() - 1, [&](const Instruction& each) {
-             return !each.writes() && each.code != Code::Check && (each.slot != read_slot || each.index == store.index);
+             return !each.has_effect() && (each.slot != read_slot || each.index == store.index);
            });
   }
 

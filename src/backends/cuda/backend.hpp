@@ -16,7 +16,7 @@ constexpr Target target_for(int arch) {
           .normalises_in_matmul = arch == 90,
           .convolves_images = arch == 90,
           .pairs_columns = arch == 90,
-          .fuses_excitations = arch == 90,
+          .fuses_stages = arch == 90,
           .fuses_recurrences = arch == 90,
           .runs_side_by_side = true,
           .multiplies_fp8 = arch >= 89,

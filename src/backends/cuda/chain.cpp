@@ -55,6 +55,8 @@ class ChainKernel final : public TemplateKernel {
                         128 * warpgroups, chain.shared_bytes()}),
         chain_(chain) {}
 
+  bool needs_scratch() const override { return false; }
+
   std::optional<Packing> packing(int slot) const override {
     if (slot == chain_.first.b.slot) return pack_for_registers(chain_.first_weights);
     if (slot == chain_.second.b.slot) return pack_for_registers(chain_.second_weights);
@@ -91,7 +93,7 @@ class ChainKernel final : public TemplateKernel {
 }  // namespace
 
 void add_chain_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
-  if (!chains_products(problem.group) || problem.gpu.arch != 90) return;
+  if (problem.group.join != Join::Chain || problem.gpu.arch != 90) return;
   const Chain chain(problem.group);
   if (chain.shared_bytes() > problem.gpu.max_shared_bytes) return;
   const int64_t chunks = chain.first_weights.columns / kTile;

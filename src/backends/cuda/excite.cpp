@@ -55,7 +55,7 @@ struct Excitation {
 }  // namespace
 
 void add_excite_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
-  if (problem.group.before.size() != 3 || problem.gpu.arch < 90) return;
+  if (problem.group.join != Join::Excitation || problem.gpu.arch < 90) return;
   const auto excitation = std::make_shared<const Excitation>(problem.group);
   const int64_t channels = excitation->channels, hidden = excitation->hidden;
   // One vector of channels would make one block, which is not launched as a cluster.

@@ -18,7 +18,7 @@ constexpr int kWidth = 8;
 constexpr int64_t kMostProducts = 32;
 
 // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no caller passes a temporary
-const Group& convolution_of(const Group& group) { return pools_an_image(group) ? group.before[0] : group; }
+const Group& convolution_of(const Group& group) { return group.join == Join::PooledImage ? group.before[0] : group; }
 
 // How a block divides its work.
 struct Tiling {
@@ -26,7 +26,7 @@ struct Tiling {
       : core(std::get<ConvCore>(convolution_of(group).core)),
         dtype(group.slots[core.weight.slot].dtype),
         passes(rows_of_a_warp),
-        pools(pools_an_image(group)),
+        pools(group.join == Join::PooledImage),
         output(pools ? group.program.loops : core.output) {}
 
   int64_t kernel(size_t axis) const { return core.weight.shape[axis + 1].constant(); }
@@ -68,6 +68,8 @@ class ImageConvKernel final : public CudaKernel {
         function_(compile(gpu, source(resident_blocks), "image_conv", shared_bytes_)) {}
 
   const Function& function() const { return *function_; }
+
+  bool needs_scratch() const override { return false; }
 
   std::optional<Packing> packing(int slot) const override {
     if (slot != tiling_.core.weight.slot) return std::nullopt;
@@ -187,7 +189,7 @@ void add_hopper_image_conv_tactics(const Problem& problem, std::vector<Tactic>& 
 }
 
 void add_pooled_image_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
-  if (pools_an_image(problem.group)) add_tactics(problem, {5, 3}, tactics);
+  if (problem.group.join == Join::PooledImage) add_tactics(problem, {5, 3}, tactics);
 }
 
 }  // namespace cupola::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "fuse/program.hpp"
 #include "plan/arena.hpp"
 
 namespace cupola::cuda {
@@ -19,15 +20,13 @@ class EpilogueMatcher {
   EpilogueMatcher(const Group& group, DType dtype) : group_(group), code_(group.program.code), dtype_(dtype) {}
 
   std::optional<SimpleEpilogue> match() {
-    const auto has_effect = [](const Instruction& step) { return step.writes() || step.code == Code::Check; };
-    if (std::ranges::count_if(code_, has_effect) != 1) return std::nullopt;
-    const Instruction& store = *std::ranges::find_if(code_, has_effect);
-    if (store.code != Code::Store || store.args[1] >= 0) return std::nullopt;
-    const std::optional<Operand> output = matrix(store);
+    const Instruction* store = only_store(group_.program);
+    if (store == nullptr) return std::nullopt;
+    const std::optional<Operand> output = matrix(*store);
     if (!output || !has_distinct_rows(*output)) return std::nullopt;
     found_.output = *output;
 
-    const Instruction* sum = &at(store.args[0]);
+    const Instruction* sum = &at(store->args[0]);
     if (sum->code == Code::Apply && sum->op == Op::Max) {
       const int zero = is_zero(at(sum->args[0])) ? 0 : 1;
       if (!is_zero(at(sum->args[zero]))) return std::nullopt;

@@ -15,8 +15,6 @@ using Code = Instruction::Code;
 // reductions follow. Longer rows are read again for each.
 constexpr int64_t kMostHeldElements = 80;
 
-bool has_effect(const Instruction& instruction) { return instruction.writes() || instruction.code == Code::Check; }
-
 class LoopWriter {
  public:
   LoopWriter(const Group& group, const LoopMapping& mapping)
@@ -177,8 +175,9 @@ class LoopWriter {
 
   void write_effects() {
     const auto effects = [&](bool inner) {
-      return instructions(
-          [&](int i, const Instruction& instruction) { return has_effect(instruction) && code_.is_inner(i) == inner; });
+      return instructions([&](int i, const Instruction& instruction) {
+        return instruction.has_effect() && code_.is_inner(i) == inner;
+      });
     };
     for (const int i : effects(false)) code_.effect(i, 0, "live && sharer == 0");
     over_inner_axes(effects(true),

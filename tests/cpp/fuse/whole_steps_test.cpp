@@ -14,7 +14,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 
-constexpr FuseOptions kAll{.norm_cores = true, .pairs = true, .excitations = true, .waves = true};
+constexpr FuseOptions kAll{.norm_cores = true, .pairs = true, .stages = true, .waves = true};
 
 TEST(WholeSteps, EachFusedCaseIsOneStepBesideItsAttention) {
   Cases cases;
@@ -40,7 +40,7 @@ TEST(WholeSteps, AProductTakesInThePoolingOrTheProductAfterIt) {
     if (!pools && !test_case.name.starts_with("matmul_then")) continue;
     Model m;
     test_case.define(m);
-    const Schedule schedule = fuse(m.graph, {.excitations = true, .images = true});
+    const Schedule schedule = fuse(m.graph, {.stages = true, .images = true});
     std::string steps;
     for (const Step& step : schedule.steps) steps += describe(step.group) + "\n";
     EXPECT_THAT(steps, HasSubstr(pools ? "pooled" : "then matmul")) << test_case.name;
@@ -50,7 +50,7 @@ TEST(WholeSteps, AProductTakesInThePoolingOrTheProductAfterIt) {
 TEST(WholeSteps, AnExcitationHasTheWorkAndTheToleranceOfItsProducts) {
   Model m;
   m.output(excited(m, m.input(DType::F32, {16, 3, 3, 32}), 8));
-  const Schedule schedule = fuse(m.graph, {.tf32_matmul = true, .excitations = true});
+  const Schedule schedule = fuse(m.graph, {.tf32_matmul = true, .stages = true});
   ASSERT_EQ(schedule.steps.size(), 1);
   const Group& group = schedule.steps[0].group;
   EXPECT_EQ(work_of(group, {}).flops, 2 * 2 * 16 * 32 * 8);

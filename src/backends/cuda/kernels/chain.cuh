@@ -59,13 +59,7 @@ extern "C" __global__ void __launch_bounds__(128 * kWarpgroups, 1) chain(const O
   extern __shared__ __align__(1024) char shared_bytes[];
   const u32 shared = shared_address(shared_bytes), landed = shared + kFirstBytes + kSecondBytes;
   let_next_start();
-  if (threadIdx.x == 0) {
-    barrier_init(landed, 1);
-    fence_barrier_init();
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    barrier_expect(landed, kFirstBytes + kSecondBytes);
+  if (expect_once(landed, kFirstBytes + kSecondBytes)) {
     load_bytes(shared, Config::first_weights(p), kFirstBytes, landed);
     load_bytes(shared + kFirstBytes, Config::second_weights(p), kSecondBytes, landed);
   }

@@ -38,6 +38,18 @@ INLINE void barrier_expect(u32 barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// For the whole block to call: makes a barrier that waits for copies of so many bytes. True in the thread that is to
+// start them.
+INLINE bool expect_once(u32 barrier, int bytes) {
+  if (threadIdx.x == 0) {
+    barrier_init(barrier, 1);
+    fence_barrier_init();
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) barrier_expect(barrier, bytes);
+  return threadIdx.x == 0;
+}
+
 INLINE void named_barrier_wait(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -211,13 +211,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) image_co
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const u32 landed = shared_address(&shared.landed);
   let_next_start();
-  if (threadIdx.x == 0) {
-    barrier_init(landed, 1);
-    fence_barrier_init();
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    barrier_expect(landed, kSteps * kStepBytes);
+  if (expect_once(landed, kSteps * kStepBytes)) {
     for (int step = 0; step < kSteps; ++step) {
       load_bytes(shared_address(shared.weights + step * kStepBytes),
                  weights(p) + (step * kPackedColumns + blockIdx.y * kTileColumns) * 128, kStepBytes, landed);
