@@ -1,3 +1,5 @@
+#include "passes/narrow_products.hpp"
+
 #include <algorithm>
 #include <map>
 
@@ -21,18 +23,6 @@ Value seen_as(NodeRef old, Value source) { return view(source, old->shape, old.i
 
 bool have_one_grid(const QuantiseAttr& a, const QuantiseAttr& b) {
   return a.values == b.values && a.scale == b.scale && a.zero_point == b.zero_point;
-}
-
-// The nodes whose one use is to be quantised, after nothing but pointwise work.
-std::vector<bool> leading_to_quantise(const Graph& graph, const std::vector<int>& uses) {
-  std::vector<bool> leads(graph.nodes.size());
-  for (NodeId id = graph.size(); id-- > 0;) {
-    const Node& node = graph[id];
-    const bool rounds = node.prim == Prim::Quantise && node.as<QuantiseAttr>().values;
-    if (!rounds && !(leads[id] && (node.prim == Prim::View || node.prim == Prim::Pointwise))) continue;
-    for (const NodeId input : node.inputs) leads[input] = uses[input] == 1;
-  }
-  return leads;
 }
 
 // Work between a narrow product and the next rounding is done in F32, so that no kernel converts to halves and back.
@@ -200,6 +190,17 @@ class Narrower {
 };
 
 }  // namespace
+
+std::vector<bool> leading_to_quantise(const Graph& graph, const std::vector<int>& uses) {
+  std::vector<bool> leads(graph.nodes.size());
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    const bool rounds = node.prim == Prim::Quantise && node.as<QuantiseAttr>().values;
+    if (!rounds && !(leads[id] && (node.prim == Prim::View || node.prim == Prim::Pointwise))) continue;
+    for (const NodeId input : node.inputs) leads[input] = uses[input] == 1;
+  }
+  return leads;
+}
 
 Graph narrow_products(const Graph& graph, const Target& target) {
   Narrower narrower(graph, target);

@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "precision/row_patterns.hpp"
+
 namespace cupola::precision {
 namespace {
 
 bool may_be_zero(const Bounds& x) { return x.low <= 0 && x.high >= 0; }
-
-Bounds either(const Bounds& a, const Bounds& b) {
-  return {std::min(a.low, b.low), std::max(a.high, b.high), a.nan || b.nan};
-}
 
 // For a function whose extremes lie at the ends of its operands' bounds. So do its NaNs, if it has any.
 template <class Function>
@@ -30,15 +28,6 @@ Bounds at_ends(const Bounds& x, double (*function)(double)) {
   return at_corners(x, {}, [&](double value, double /*unused*/) { return function(value); });
 }
 
-Bounds overflowing(Bounds x, DType dtype) {
-  const auto overflows = [&](double bound) {
-    return bound > kAnyFinite || (bound > 0 && std::isinf(as_double(round_to(dtype, bound))));
-  };
-  if (overflows(x.high)) x.high = kInfinite;
-  if (overflows(-x.low)) x.low = -kInfinite;
-  return x;
-}
-
 Bounds magnitude(const Bounds& x) { return {std::max({x.low, -x.high, 0.0}), std::max(-x.low, x.high), x.nan}; }
 
 Bounds product(const Bounds& a, const Bounds& b) {
@@ -46,48 +35,31 @@ Bounds product(const Bounds& a, const Bounds& b) {
   return at_corners(a, b, std::multiplies());
 }
 
-// A factor that takes up half of the type's range leaves ordinary values little room. A negative one makes a mask.
-bool has_huge_factor(NodeRef x) {
-  const std::optional<double> second = x.input(1).fill_value();
-  const double factor =
-      x.is(Op::Div) ? 1 / second.value_or(1) : std::max(x.input(0).fill_value().value_or(0), second.value_or(0));
-  return factor > 0 && std::isinf(as_double(round_to(x->dtype, factor * factor)));
+bool is_square(NodeRef x) { return x.is(Op::Mul) && x->inputs[0] == x->inputs[1]; }
+
+Bounds multiplied(NodeRef x, const Bounds& a, const Bounds& b) {
+  if (is_square(x)) return at_ends(magnitude(a), [](double v) { return v * v; });
+  // Where the square overflows, the third factor is not zero.
+  const bool is_cube = is_square(x.input(0)) && x.input(0)->inputs[0] == x->inputs[1];
+  return is_cube && a.may_be_infinite() ? Bounds{b.low < 0 ? -kInfinite : 0, kInfinite, b.nan} : product(a, b);
 }
 
 Bounds power(NodeRef x, const Bounds& base, const Bounds& exponent) {
   const double whole = x.input(1).fill_value().value_or(0);
-  if (whole >= 1 && whole == std::round(whole) && base.is_finite()) {
-    return {base.low >= 0 || std::fmod(whole, 2) == 0 ? 0 : -kAnyFinite, kAnyFinite};
+  if (whole >= 1 && whole == std::round(whole)) {
+    const double largest = std::pow(magnitude(base).high, whole);
+    return {base.low >= 0 || std::fmod(whole, 2) == 0 ? 0 : -largest, largest, base.nan};
   }
   if (base.low < 0 || (base.low == 0 && exponent.low < 0)) return kUnknown;
-  return overflowing(at_corners(base, exponent, [](double a, double b) { return std::pow(a, b); }), x->dtype);
-}
-
-NodeRef before_casts(NodeRef x) {
-  return x.is(Prim::Cast) && is_float(x.input(0)->dtype) ? before_casts(x.input(0)) : x;
-}
-
-// The maximum that `x` takes from its first operand, as a softmax does.
-std::optional<NodeRef> subtracted_maximum(NodeRef x) {
-  if (!x.is(Op::Sub)) return std::nullopt;
-  const NodeRef spread = before_casts(x.input(1)), largest = before_casts(spread.source());
-  if (!largest.is(Prim::Reduce) || largest->as<ReduceAttr>().op != Op::Max) return std::nullopt;
-  if (before_casts(largest.input(0)).id() != before_casts(x.input(0)).id()) return std::nullopt;
-  const IndexMap index = spread.index(), axes = axes_of(x->shape);
-  const auto stays = [](const Expr& position, const Expr& axis) { return position == 0 || position == axis; };
-  return std::ranges::equal(index, axes, stays) ? std::optional(largest) : std::nullopt;
-}
-
-// One of its terms is exp(0).
-bool is_softmax_divisor(NodeRef sum) {
-  const NodeRef terms = before_casts(sum.input(0));
-  const std::optional<NodeRef> largest =
-      terms.is(Op::Exp) ? subtracted_maximum(before_casts(terms.input(0))) : std::nullopt;
-  return largest && (*largest)->as<ReduceAttr>().axes == sum->as<ReduceAttr>().axes;
+  return at_corners(base, exponent, [](double a, double b) { return std::pow(a, b); });
 }
 
 Bounds pointwise(NodeRef x, std::span<const Bounds> known) {
+  if (const std::optional<Norm> norm = as_norm(x)) {
+    return {-norm->largest, norm->largest, !known[norm->values.id()].is_finite()};
+  }
   const Bounds &a = known[x->inputs[0]], &b = known[x->inputs.back()];
+  if (const std::optional<NodeRef> sum = averaged_sum(x); sum && a.is_finite()) return known[(*sum)->inputs[0]];
   const bool not_finite = !a.is_finite();
   switch (x->as<Op>()) {
     case Op::Neg: return {-a.high, -a.low, a.nan};
@@ -98,8 +70,8 @@ Bounds pointwise(NodeRef x, std::span<const Bounds> known) {
     case Op::Trunc: return {std::floor(a.low), std::ceil(a.high), a.nan};
     case Op::Sqrt: return at_ends(a, std::sqrt);
     case Op::Rsqrt: return a.low > 0 ? Bounds{1 / std::sqrt(a.high), 1 / std::sqrt(a.low), a.nan} : kUnknown;
-    case Op::Exp: return overflowing(at_ends(a, std::exp), x->dtype);
-    case Op::Expm1: return overflowing(at_ends(a, std::expm1), x->dtype);
+    case Op::Exp: return at_ends(a, std::exp);
+    case Op::Expm1: return at_ends(a, std::expm1);
     case Op::Log: return at_ends(a, std::log);
     case Op::Log1p: return at_ends(a, std::log1p);
     case Op::Sin:
@@ -117,10 +89,9 @@ Bounds pointwise(NodeRef x, std::span<const Bounds> known) {
       const Bounds difference = at_corners(a, b, std::minus());
       return subtracted_maximum(x) ? Bounds{difference.low, 0, difference.nan} : difference;
     }
-    case Op::Mul:
-      return x->inputs[0] == x->inputs[1] ? at_ends(magnitude(a), [](double v) { return v * v; }) : product(a, b);
+    case Op::Mul: return multiplied(x, a, b);
     case Op::Div: return may_be_zero(b) ? kUnknown : at_corners(a, b, std::divides());
-    case Op::Rem: return may_be_zero(b) || b.nan || not_finite ? kUnknown : Bounds{};
+    case Op::Rem: return may_be_zero(b) || b.nan || not_finite ? kUnknown : either(a, {0, 0});
     case Op::Min: return {std::min(a.low, b.low), std::min(a.high, b.high), a.nan || b.nan};
     case Op::Max: return {std::max(a.low, b.low), std::max(a.high, b.high), a.nan || b.nan};
     case Op::Select: return either(known[x->inputs[1]], b);
@@ -128,17 +99,19 @@ Bounds pointwise(NodeRef x, std::span<const Bounds> known) {
   }
 }
 
-// Of one or more terms.
-Bounds combined(Op op, const Bounds& terms) {
+// Of one term or more, up to `count`.
+Bounds combined(Op op, const Bounds& terms, double count) {
   if (op == Op::Min || op == Op::Max) return terms;
   if (!terms.is_finite()) return kUnknown;
-  if (op == Op::Mul) return {};
-  return {terms.low >= 0 ? terms.low : -kAnyFinite, terms.high <= 0 ? terms.high : kAnyFinite};
+  if (op == Op::Add) return {std::min(terms.low, terms.low * count), std::max(terms.high, terms.high * count)};
+  // An overflow on the way may meet a zero.
+  const double largest = std::pow(std::max(magnitude(terms).high, 1.0), count);
+  return largest < finite_values(DType::F32).high ? Bounds{terms.low >= 0 ? 0 : -largest, largest} : kUnknown;
 }
 
 Bounds reduced(NodeRef x, const Bounds& terms) {
   const auto& [op, axes] = x->as<ReduceAttr>();
-  Bounds result = combined(op, terms);
+  Bounds result = combined(op, terms, most_terms(x));
   if (op != Op::Add) return result;
   if (is_softmax_divisor(x)) result.low = 1;
   const auto may_be_empty = [&](int axis) { return x.input(0)->shape[axis].range().min <= 0; };
@@ -151,42 +124,109 @@ Bounds of_operands(NodeRef x, size_t count, std::span<const Bounds> known) {
   return result;
 }
 
-Bounds of_floats(NodeRef x, std::span<const Bounds> known) {
+Bounds rounded(const QuantiseAttr& attr, const Bounds& wide) {
+  if (!attr.values) return wide;
+  const Bounds steps = finite_values(*attr.values);
+  return {wide.low >= 0 ? 0 : (steps.low - attr.zero_point) * attr.scale, (steps.high - attr.zero_point) * attr.scale,
+          wide.nan && is_float(*attr.values)};
+}
+
+Bounds of_product(NodeRef x, std::span<const Bounds> known, const std::optional<WeightSums>& weights) {
+  const Bounds a = either(known[x->inputs[0]], {0, 0});
+  if (!a.is_finite()) return kUnknown;
+  if (!weights) {
+    const Expr depth = element_count(std::span(x.input(1)->shape).subspan(x.is(Prim::Conv) ? 1 : 2));
+    return combined(Op::Add, product(a, known[x->inputs[1]]), largest_size(depth));
+  }
+  const auto [positive, negative] = *weights;
+  if (!std::isfinite(positive + negative)) return kUnknown;
+  // Rounding at most doubles a narrow weight.
+  const double slack = x.input(0).source().is(Prim::Quantise) ? 2 : 1.01;
+  return {slack * (positive * a.low - negative * a.high), slack * (positive * a.high - negative * a.low)};
+}
+
+// Its scores and its sums are in F32.
+Bounds of_attention(NodeRef x, std::span<const Bounds> known) {
+  const Bounds mask = x->inputs.size() > 3 ? known[x->inputs[3]] : Bounds{};
+  if (!of_operands(x, 3, known).is_finite() || mask.nan || mask.high == kInfinite) return kUnknown;
+  const auto largest = [&](int operand) { return magnitude(known[x->inputs[operand]]).high; };
+  const double scale = std::max(std::abs(x->as<AttentionAttr>().scale), 1.0);
+  const double scores = largest(0) * largest(1) * largest_size(x.input(0)->shape[3]) * scale;
+  const double sums = largest(2) * largest_size(x.input(2)->shape[1]);
+  return 4 * std::max(scores, sums) < finite_values(DType::F32).high ? either(known[x->inputs[2]], {0, 0}) : kUnknown;
+}
+
+// As if nothing overflowed.
+Bounds exactly(NodeRef x, std::span<const Bounds> known, const std::optional<WeightSums>& weights) {
   switch (x->prim) {
     case Prim::Pointwise: return pointwise(x, known);
     case Prim::Cast:
     case Prim::Gather: return known[x->inputs[0]];
     case Prim::Concat: return of_operands(x, x->inputs.size(), known);
-    case Prim::Quantise: {
-      const std::optional<DType> values = x->as<QuantiseAttr>().values;
-      const Bounds& wide = known[x->inputs[0]];
-      return values ? Bounds{wide.low >= 0 ? 0 : -kAnyFinite, kAnyFinite, wide.nan && is_float(*values)} : wide;
-    }
+    case Prim::Quantise: return rounded(x->as<QuantiseAttr>(), known[x->inputs[0]]);
     case Prim::Scatter: {
       const std::optional<Op> op = x->as<ScatterAttr>().combine;
-      return op ? combined(*op, of_operands(x, 2, known)) : of_operands(x, 2, known);
+      const Bounds terms = of_operands(x, 2, known);
+      return op ? combined(*op, terms, 1 + largest_size(element_count(x.input(1)->shape))) : terms;
     }
     case Prim::Reduce: return reduced(x, known[x->inputs[0]]);
-    case Prim::Scan: return combined(x->as<ScanAttr>().op, known[x->inputs[0]]);
-    case Prim::MatMul:
-    case Prim::Conv: return of_operands(x, 2, known).is_finite() ? Bounds{} : kUnknown;
-    case Prim::Attention: {
-      const Bounds mask = x->inputs.size() > 3 ? known[x->inputs[3]] : Bounds{};
-      return of_operands(x, 3, known).is_finite() && !mask.nan && mask.high < kInfinite ? Bounds{} : kUnknown;
+    case Prim::Scan: {
+      const auto [op, axis] = x->as<ScanAttr>();
+      return combined(op, known[x->inputs[0]], largest_size(x->shape[axis]));
     }
+    case Prim::MatMul:
+    case Prim::Conv: return of_product(x, known, weights);
+    case Prim::Attention: return of_attention(x, known);
     default: return kUnknown;
   }
 }
 
+// Integers are truncated, and wrap.
+Bounds as_integers(const Bounds& x, DType dtype) {
+  const Bounds all = finite_values(dtype);
+  return either(x, all) == all ? Bounds{std::floor(x.low), std::ceil(x.high)} : all;
+}
+
+Bounds as_stored(const Bounds& x, DType dtype) {
+  const double largest = finite_values(dtype).high;
+  // A small bound may round to zero, and a large one to an infinity.
+  const auto stored = [&](double bound) {
+    return std::abs(bound) < 1 || std::abs(bound) > largest ? as_double(round_to(dtype, bound)) : bound;
+  };
+  const double low = stored(x.low), high = stored(x.high);
+  if (std::isnan(low) || std::isnan(high)) return kUnknown;  // FP8 has no infinities
+  return {std::min(low, largest), std::max(high, -largest), x.nan};
+}
+
 Bounds of_number(double value) { return std::isnan(value) ? Bounds{0, 0, true} : Bounds{value, value}; }
 
-// A small bound may round to zero.
-double stored(double bound, DType dtype) {
-  if (std::isinf(bound)) return bound;
-  return std::abs(bound) < 1 ? as_double(round_to(dtype, bound)) : std::clamp(bound, -kAnyFinite, kAnyFinite);
+template <class Number>
+Bounds limits_of() {
+  using Limits = std::numeric_limits<Number>;
+  return {static_cast<double>(Limits::lowest()), static_cast<double>(Limits::max())};
 }
 
 }  // namespace
+
+Bounds either(const Bounds& a, const Bounds& b) {
+  return {std::min(a.low, b.low), std::max(a.high, b.high), a.nan || b.nan};
+}
+
+Bounds finite_values(DType dtype) {
+  switch (dtype) {
+    case DType::Bool: return {0, 1};
+    case DType::U8: return limits_of<uint8_t>();
+    case DType::I8: return limits_of<int8_t>();
+    case DType::I16: return limits_of<int16_t>();
+    case DType::I32: return limits_of<int32_t>();
+    case DType::I64: return limits_of<int64_t>();
+    case DType::F8E4M3: return {-448, 448};
+    case DType::F16: return {-65504, 65504};
+    case DType::BF16: return {-0x1.fep127, 0x1.fep127};
+    case DType::F32: return limits_of<float>();
+    default: return limits_of<double>();
+  }
+}
 
 Bounds bounds_of(const Tensor& tensor) {
   const int64_t count = tensor.count();
@@ -195,19 +235,17 @@ Bounds bounds_of(const Tensor& tensor) {
   return result;
 }
 
-Bounds bounds_of(NodeRef x, std::span<const Bounds> known) {
+Bounds bounds_of(NodeRef x, std::span<const Bounds> known, DType held_in, const std::optional<WeightSums>& weights) {
+  if (element_count(x->shape) == 0) return {};
   if (x->dtype == DType::Bool) return {0, 1};
   if (x.is(Prim::View)) return known[x->inputs[0]];
   if (x.is(Prim::Fill)) return of_number(as_double(x->as<Scalar>()));
-  if (x.is(Prim::Constant)) return bounds_of(x->as<ConstantAttr>().tensor);
   if (x.is(Prim::Index)) {
     const Range range = x->as<Expr>().range();
     return {static_cast<double>(range.min), static_cast<double>(range.max)};
   }
-  if (!is_float(x->dtype)) return {};
-  Bounds result = of_floats(x, known);
-  if ((x.is(Op::Mul) || x.is(Op::Div)) && has_huge_factor(x)) result = overflowing(result, x->dtype);
-  return {stored(result.low, x->dtype), stored(result.high, x->dtype), result.nan};
+  const Bounds result = exactly(x, known, weights);
+  return is_float(x->dtype) ? as_stored(result, held_in) : as_integers(result, x->dtype);
 }
 
 }  // namespace cupola::precision

@@ -30,6 +30,8 @@ struct Scales {
   float low = 0, high = 0;     // of the activation, after that
 };
 
+constexpr float kLargestStoredFactor = 1024;  // that a cache may hold
+
 struct Marking {
   WeightFormat format;
   std::vector<Scales> scales;  // for each layer; none where only the weights are narrow

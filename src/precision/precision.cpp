@@ -124,7 +124,7 @@ class Lowering {
     blueprint.precision_report = report_json(report_, recipe_);
     graph_.assertions = original_.assertions;
     graph_.alternatives = original_.alternatives;
-    refuse_lost_nans(graph_);
+    refuse_lost_nans(graph_, recipe_.input_magnitudes, bench_);
     blueprint.graph = std::move(graph_);
   }
 
@@ -226,6 +226,8 @@ class Lowering {
     for (const Layer& layer : layers) recipe_.modules.push_back(layer.modules);
     const auto [scales, judged_scales] = scales_for(layers);
     recipe_.scales = scales;
+    recipe_.input_magnitudes =
+        calibration_.empty() && cached_ ? cached_->input_magnitudes : input_magnitudes(calibration_);
     recipe_.is_measured = true;
     if (cached_ && calibration_.empty()) {
       if (cached_->outcome.error > report_.budget) {

@@ -29,7 +29,7 @@ double bounded(double error) { return std::min(error, 1e30); }
 
 Scales read_scales(const Json& json) {
   const Scales scales{json.at("factors"), json.at("low"), json.at("high")};
-  const auto is_factor = [](float factor) { return factor >= 1 && factor <= 1024; };
+  const auto is_factor = [](float factor) { return factor >= 1 && factor <= kLargestStoredFactor; };
   if (!std::ranges::all_of(scales.factors, is_factor) || !std::isfinite(scales.high - scales.low)) {
     fail(ErrorKind::BadFile, "a scale is out of range");
   }
@@ -58,6 +58,7 @@ Recipe parse_recipe(std::string_view text) {
   for (const size_t count : {recipe.scales.size(), recipe.outcome.sensitivities.size()}) {
     if (count != 0 && count != recipe.modules.size()) fail(ErrorKind::BadFile, "a layer lacks a field");
   }
+  recipe.input_magnitudes = json.value("input_magnitudes", std::vector<double>());
   recipe.is_measured = !json.at("error").is_null();
   if (!recipe.is_measured && !recipe.modules.empty()) fail(ErrorKind::BadFile, "it does not state its error");
   if (recipe.is_measured) recipe.outcome.error = json.at("error");
@@ -141,6 +142,7 @@ void write_recipe(const Recipe& recipe, const std::filesystem::path& path) {
                {"precision", recipe.goal},
                {"measured_values", recipe.measured_values},
                {"misfits", recipe.misfits},
+               {"input_magnitudes", recipe.input_magnitudes},
                {"error", recipe.is_measured ? Json(bounded(recipe.outcome.error)) : Json()},
                {"layers", Json::array()}};
   for (size_t i = 0; i < recipe.modules.size(); ++i) {

@@ -27,6 +27,7 @@ struct Recipe {
   Misfits misfits;
   std::vector<std::vector<std::string>> modules;  // for each layer
   std::vector<Scales> scales;
+  std::vector<double> input_magnitudes;  // a cache from version 0.2 has none
   Outcome outcome;
   bool is_measured = false;  // otherwise the outcome's error is unknown
 };

@@ -45,7 +45,7 @@ def test_one_in_an_input_is_refused(make, device):
     clean, spoiled = fast(x), x[:3].clone()
     for value in (math.nan, math.inf, -math.inf):
         spoiled.view(-1)[-7] = value
-        assert_refuses(fast, '"an input holds a NaN or an infinity', spoiled)
+        assert_refuses(fast, '"an input .*holds a NaN or an infinity', spoiled)
     assert torch.equal(fast(x), clean)
 
 
@@ -72,7 +72,7 @@ def assert_refuses_what_it_makes(name, device):
     spoiled[3] = value
     assert narrow_products(fast) == 2
     assert not model(spoiled).isfinite().all()
-    assert_refuses(fast, "a value in '0' holds a NaN or an infinity", spoiled)
+    assert_refuses(fast, "a value in '0' holds a NaN or an infinity|above 64, which could overflow", spoiled)
     assert relative_error(fast(x), model(x)) < 0.1
 
 
@@ -181,12 +181,14 @@ def test_ordinary_functions_need_no_check():
     assert_refuses(quantised(model, x, check=False, accuracy_budget=100.0), '"an input holds', x * math.nan)
 
 
-@pytest.mark.parametrize("name", ["resnet-small", "vit-small", "bert-small"])
-def test_the_benchmarks_families_check_their_float_inputs_alone(name):
+@pytest.mark.parametrize(("name", "more"), [("resnet-small", 2), ("vit-small", 2), ("bert-small", 0), ("gpt2-small", 0)])
+def test_the_benchmarks_families_check_an_input_or_the_statistics_of_two_norms(name, more):
     case = CASES[name]
     (x,) = case.inputs("cpu", torch.float16)
     fast = quantised(case.model("cpu", torch.float16), x, enabled_precisions={torch.int8, torch.half})
+    assert sum(each.startswith("reduce") and ("+ abs" in each or "+ equal" in each) for each in work(fast)) == more
     if x.is_floating_point():
-        assert_refuses(fast, '"an input holds', x * math.nan)
+        assert_refuses(fast, '"an input .*holds', x * math.nan)
+        assert_refuses(fast, "overflow", x.sign() * 60000)
     else:
         assert_refuses(fast, "^(?!.*NaN).*index out of range", x + case.vocabulary)
