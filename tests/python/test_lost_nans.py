@@ -181,7 +181,9 @@ def test_ordinary_functions_need_no_check():
     assert_refuses(quantised(model, x, check=False, accuracy_budget=100.0), '"an input holds', x * math.nan)
 
 
-@pytest.mark.parametrize(("name", "more"), [("resnet-small", 2), ("vit-small", 2), ("bert-small", 0), ("gpt2-small", 0)])
+@pytest.mark.parametrize(
+    ("name", "more"), [("resnet-small", 2), ("vit-small", 2), ("bert-small", 0), ("gpt2-small", 0)]
+)
 def test_the_benchmarks_families_check_an_input_or_the_statistics_of_two_norms(name, more):
     case = CASES[name]
     (x,) = case.inputs("cpu", torch.float16)
