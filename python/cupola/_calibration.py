@@ -10,13 +10,16 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from cupola import _eager, _native, _settings
+from cupola import _eager, _native, _settings, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._signature import Signature
-from cupola.ptq import DataLoaderCalibrator
+from cupola.ptq import CalibrationAlgo, DataLoaderCalibrator
 
 Batch = list[torch.Tensor]
+
+# Examples this many times larger or smaller than the calibration data were probably prepared in another way.
+_UNLIKE = 16
 
 
 def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,10 +31,12 @@ def spelled_out(settings: Mapping[str, Any]) -> dict[str, Any]:
         options = {
             "calibration_cache_file": source.cache_file,
             "use_calibration_cache": source.use_cache,
-            "calibration_algorithm": getattr(source.algo_type, "value", source.algo_type),
+            "calibration_algorithm": source.algo_type,
         }
         is_cached = source.use_cache and source.cache_file is not None and os.path.exists(source.cache_file)
         values = options | values | {"calibrator": None if is_cached else source.dataloader}
+    if isinstance(values.get("calibration_algorithm"), CalibrationAlgo):
+        values["calibration_algorithm"] = values["calibration_algorithm"].value
     return values
 
 
@@ -54,7 +59,9 @@ class Data:
     ) -> "Data":
         """Also gives it to `settings`."""
         if loader is not None:
-            return cls.load(loader, settings, Signature.of(program, None if model is None else model.forward).arguments)
+            data = cls.load(loader, settings, Signature.of(program, None if model is None else model.forward).arguments)
+            data.warn_if_unlike(examples)
+            return data
         if not lowers_precision(settings):
             return cls()
         data = cls([_on_host(_eager.tensors_in(examples.where(lambda spec: spec.opt_shape)))])
@@ -68,7 +75,11 @@ class Data:
             raise InvalidArgumentError("a calibrator has no use unless enabled_precisions has a lower precision")
         if isinstance(loader, torch.Tensor | Mapping):
             loader = [loader]
-        if isinstance(loader, str | bytes) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+        if isinstance(loader, str | bytes | os.PathLike):
+            raise InvalidArgumentError(
+                "a calibrator is an iterable of inputs, not a path: for a cache, pass cupola.ptq.CacheCalibrator(path)"
+            )
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise InvalidArgumentError(
                 f"a calibrator is an iterable of inputs or a cupola.ptq calibrator, not a {type(loader).__name__}"
             )
@@ -79,6 +90,21 @@ class Data:
         if not batches:
             raise InvalidArgumentError("the calibration data is empty: its loader gave no batch")
         return cls(batches, True)
+
+    def warn_if_unlike(self, examples: Examples) -> None:
+        """The error is measured on the data alone, so nothing else would show that it was not normalised."""
+        given = [leaf for leaf, spec in zip(examples.leaves, examples.specs, strict=True) if spec]
+        for position, (example, *seen) in enumerate(zip(given, *self.batches, strict=False)):
+            has_values = type(example) is torch.Tensor and not example.is_meta
+            if not has_values or not all(x.is_floating_point() for x in (example, *seen)):
+                continue
+            ours, theirs = _magnitude(example), max(map(_magnitude, seen))
+            if ours > 0 and theirs > 0 and max(ours / theirs, theirs / ours) > _UNLIKE:
+                logging.log(
+                    logging.Level.Warning,
+                    f"the example of input {position} reaches {ours:.3g}, but its calibration data {theirs:.3g}: "
+                    "the engine is accurate only for inputs like that data, so prepare both in the same way",
+                )
 
     def give_to(self, settings: _native.Settings) -> None:
         settings.clear_batches()
@@ -125,6 +151,10 @@ class _Recorder(torch.fx.Interpreter):
         if n.name in self._names:
             self.values[n.name] = torch.as_tensor(value).to("cpu", copy=True)
         return value
+
+
+def _magnitude(tensor: torch.Tensor) -> float:
+    return float(tensor.detach().float().nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
 
 def _on_host(tensors: Batch) -> Batch:

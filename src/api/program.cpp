@@ -313,6 +313,7 @@ cupola_status cupola_partition_compile(const cupola_partition* partition, size_t
     if (steps[step].kind == PartitionStep::Kind::Check) {
       // It has nothing to time, or to compute in any precision.
       settings.set("optimization_level", "0");
+      settings.calibration.clear();
       for (const char* name :
            {"enabled_precisions", "weight_precision", "autocast_excluded_nodes", "autocast_excluded_ops"})
         settings.set(name, "null");

@@ -79,6 +79,16 @@ void require_support(const Goal& goal, Device device) {
        is_fp8 ? "that needs a GPU of compute capability 8.9 or later" : "use float16");
 }
 
+void warn_of_what_has_no_effect(const Graph& graph, const Settings& settings) {
+  const auto is_low = [](const std::string& name) { return is_half(*dtype_named(name)); };
+  if (settings.flag("enable_autocast") || std::ranges::any_of(settings.list("enabled_precisions"), is_low)) {
+    if (!multiplies_in(graph, [](DType dtype) { return dtype == DType::F64; })) return;
+    log(LogLevel::Warning, "the model multiplies in float64, which is not lowered: convert it to float32 first");
+  } else if (!settings.calibration.empty() || !settings.text("calibration_cache_file").empty()) {
+    log(LogLevel::Warning, "the model keeps its own types: calibration has no use unless a lower precision is enabled");
+  }
+}
+
 class Lowering {
  public:
   Lowering(const Graph& original, const Goal& goal, const Bench& bench)
@@ -130,12 +140,15 @@ class Lowering {
 
  private:
   void open_cache() {
-    recipe_.model = hash_model(original_);
+    recipe_.model = identify(original_);
     if (!settings_.flag("use_calibration_cache") && !calibration_.empty()) return require_replaceable(cache_);
     std::error_code ignored;
-    if (!std::filesystem::exists(cache_, ignored) && !calibration_.empty()) return;
+    if (!std::filesystem::exists(cache_, ignored) && !calibration_.empty()) return require_replaceable(cache_);
     cached_ = read_recipe(cache_);
-    if (cached_->model != recipe_.model) refuse_cache("is from another model, or from other weights");
+    if (cached_->model.weights != recipe_.model.weights) refuse_cache("is from another model, or from other weights");
+    if (cached_->model.shapes == recipe_.model.shapes && cached_->model.code != recipe_.model.code) {
+      refuse_cache("is from another model, with the same weights in other places or other numbers in its code");
+    }
     if (cached_->goal != recipe_.goal) refuse_cache(fmt::format("is for {}, not {}", cached_->goal, recipe_.goal));
   }
 
@@ -210,6 +223,13 @@ class Lowering {
            "Pass a calibrator, or set weight_precision to narrow only the weights",
            name_of(goal.format), goal.format == WeightFormat::Int8 ? ", nor has the model scales of its own" : "");
     }
+    const auto is_zeros = [](const Tensor& x) {
+      return is_float(x.dtype) && std::ranges::all_of(as_floats(x), [](float value) { return value == 0; });
+    };
+    if (std::ranges::all_of(
+            calibration_, [&](const Batch& batch) { return !batch.empty() && std::ranges::all_of(batch, is_zeros); })) {
+      fail(ErrorKind::InvalidArgument, "the calibration data holds only zeros, which give no range: use real samples");
+    }
     const RangeRule rule{settings_.text("calibration_algorithm"), *number_of(settings_, "calibration_percentile")};
     return calibrate(graph_, layers, goal.format, rule, split_for_judging(calibration_), bench_);
   }
@@ -218,10 +238,10 @@ class Lowering {
     const std::vector<Layer> layers = open_layers();
     if (layers.empty()) {
       if (!report_.own_scales.empty()) return;
-      return log(
-          LogLevel::Warning,
-          fmt::format("no layer of the model can be in {}: that takes constant weights, in multiples of {} channels",
-                      name_of(report_.goal.format), report_.goal.format == WeightFormat::Int4 ? kWeightGroup : 16));
+      return log(LogLevel::Warning, fmt::format("no layer of the model can be in {}: that takes constant weights of 32 "
+                                                "or 16 bits, in multiples of {} channels",
+                                                name_of(report_.goal.format),
+                                                report_.goal.format == WeightFormat::Int4 ? kWeightGroup : 16));
     }
     for (const Layer& layer : layers) recipe_.modules.push_back(layer.modules);
     const auto [scales, judged_scales] = scales_for(layers);
@@ -268,6 +288,8 @@ void lower_precision(Blueprint& blueprint, const Settings& settings, const Progr
     require_support(goal, bench.device);
     const Graph original = blueprint.graph;
     Lowering(original, goal, bench).run(blueprint);
+  } else {
+    warn_of_what_has_no_effect(blueprint.graph, settings);
   }
   for (Node& node : blueprint.graph.nodes) {
     if (node.module.ends_with(kExcludedMark)) node.module.resize(node.module.size() - kExcludedMark.size());

@@ -13,6 +13,7 @@
 #include "platform/cache.hpp"
 #include "platform/files.hpp"
 #include "platform/json.hpp"
+#include "precision/row_patterns.hpp"
 
 namespace cupola::precision {
 namespace {
@@ -39,12 +40,14 @@ Scales read_scales(const Json& json) {
 bool is_utf16(std::string_view text) { return text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"); }
 
 Recipe parse_recipe(std::string_view text) {
+  if (text.empty()) fail(ErrorKind::BadFile, "it is damaged: the file is empty");
   if (text.starts_with("TRT-")) fail(ErrorKind::BadFile, "it is TensorRT's, whose tensor names mean nothing here");
   if (is_utf16(text)) fail(ErrorKind::BadFile, "it has been saved as UTF-16, and must be UTF-8");
   const Json json = parse_json(text);
   if (json.at("kind") != kKind) fail(ErrorKind::BadFile, "it is another kind of file");
   if (json.at("version") != kVersion) fail(ErrorKind::BadFile, "another version of Cupola wrote it");
-  Recipe recipe{json.at("model"), json.at("precision"), json.at("measured_values")};
+  const Identity model{json.at("model"), json.value("code", ""), json.value("shapes", "")};
+  Recipe recipe{model, json.at("precision"), json.at("measured_values")};
   for (const Json& misfit : json.at("misfits")) {
     if (misfit.at(0).get<size_t>() >= recipe.measured_values) fail(ErrorKind::BadFile, "a value does not exist");
     recipe.misfits[misfit.at(0).get<size_t>()] = misfit.at(1);
@@ -63,6 +66,15 @@ Recipe parse_recipe(std::string_view text) {
   if (!recipe.is_measured && !recipe.modules.empty()) fail(ErrorKind::BadFile, "it does not state its error");
   if (recipe.is_measured) recipe.outcome.error = json.at("error");
   return recipe;
+}
+
+std::string fault_of(const std::exception& error, std::string_view text) {
+  if (dynamic_cast<const Error*>(&error) != nullptr) return error.what();
+  if (text.find(kKind) == std::string_view::npos) return "it is damaged, or is another kind of file";
+  if (const auto* syntax = dynamic_cast<const Json::parse_error*>(&error)) {
+    return fmt::format("it is damaged: it stops being JSON at byte {}", syntax->byte);
+  }
+  return "it is damaged: a field is missing, or has the wrong type";
 }
 
 std::vector<std::string> modules_that_are(bool narrow, const Recipe& recipe) {
@@ -88,6 +100,15 @@ std::string listed(const std::vector<std::string>& modules) {
   return fmt::format("{}{}", fmt::join(names, ", "), rest);
 }
 
+std::string shapes_but_the_batch(const Graph& graph) {
+  std::string text;
+  for (const GraphInput& input : graph.inputs) {
+    const Shape& shape = graph[input.node].shape;
+    text += to_string(std::span(shape).subspan(shape.empty() ? 0 : 1));
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string Goal::name() const {
@@ -99,19 +120,31 @@ std::string Goal::name() const {
 }
 
 // Weights and activation functions are the same for every batch size and device, which the other nodes are not.
-std::string hash_model(const Graph& graph) {
+Identity identify(const Graph& graph) {
   using enum Op;
-  std::set<std::string> hashes;
+  const auto hash_all = [](const auto& texts) { return hash_text(fmt::format("{}", fmt::join(texts, ""))); };
+  std::set<std::string> weights, code;
+  std::map<NodeId, std::string> hashes;
   std::map<Op, int> activations{{Max, 0}, {Min, 0}, {Tanh, 0}, {Sigmoid, 0}, {Gelu, 0}, {Erf, 0}};
-  for (const Node& node : graph.nodes) {
-    const auto* op = std::get_if<Op>(&node.attr);
-    if (op != nullptr && is_float(node.dtype) && activations.contains(*op)) ++activations[*op];
-    const auto* constant = std::get_if<ConstantAttr>(&node.attr);
-    if (constant == nullptr || constant->name.empty() || !is_float(node.dtype)) continue;
-    hashes.insert(hash_text({reinterpret_cast<const char*>(constant->tensor.data.get()), constant->tensor.bytes()}));
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const NodeRef x(graph, id);
+    if (!is_float(x->dtype)) continue;
+    if (x.is(Prim::Pointwise) && activations.contains(x->as<Op>())) ++activations[x->as<Op>()];
+    if (const ConstantAttr* constant = x.constant(); constant != nullptr && !constant->name.empty()) {
+      hashes[id] = hash_text({reinterpret_cast<const char*>(constant->tensor.data.get()), constant->tensor.bytes()});
+      weights.insert(hashes[id]);
+    }
+    if ((x.is(Prim::MatMul) || x.is(Prim::Conv)) && hashes.contains(x.input(1).source().id())) {
+      code.insert(x->module.substr(0, x->module.rfind(kExcludedMark)) + hashes[x.input(1).source().id()]);
+    }
+    if ((!x.is(Add) && !x.is(Sub) && !x.is(Mul) && !x.is(Div)) || averaged_sum(x)) continue;
+    for (const int side : {0, 1}) {
+      const std::optional<double> number = x.input(side).source().fill_value();
+      if (number) code.insert(fmt::format(" {:.5g}", *number));
+    }
   }
-  for (const auto& [op, count] : activations) hashes.insert(fmt::format("{} {}", info(op).name, count));
-  return hash_text(fmt::format("{}", fmt::join(hashes, "")));
+  for (const auto& [op, count] : activations) weights.insert(fmt::format("{} {}", info(op).name, count));
+  return {hash_all(weights), hash_all(code), shapes_but_the_batch(graph)};
 }
 
 Recipe read_recipe(const std::filesystem::path& path) {
@@ -119,14 +152,19 @@ Recipe read_recipe(const std::filesystem::path& path) {
   try {
     return parse_recipe(file.text());
   } catch (const std::exception& error) {
-    const bool is_ours = dynamic_cast<const Error*>(&error) != nullptr;
     fail(ErrorKind::BadFile, "cannot use the calibration cache '{}': {}. Calibrate again to replace it", to_utf8(path),
-         is_ours ? error.what() : "it is damaged, or is another kind of file");
+         fault_of(error, file.text()));
   }
 }
 
 void require_replaceable(const std::filesystem::path& path) {
   std::error_code ignored;
+  // Calibrating can take minutes.
+  if (std::filesystem::is_directory(path, ignored))
+    fail(ErrorKind::BadFile, "cannot write '{}': it is a folder", to_utf8(path));
+  if (path.has_parent_path() && !std::filesystem::is_directory(path.parent_path(), ignored)) {
+    fail(ErrorKind::BadFile, "cannot write '{}': there is no folder '{}'", to_utf8(path), to_utf8(path.parent_path()));
+  }
   if (!std::filesystem::is_regular_file(path, ignored)) return;
   const MappedFile file = map_file(path);
   const std::string_view text = file.text();
@@ -138,7 +176,9 @@ void require_replaceable(const std::filesystem::path& path) {
 void write_recipe(const Recipe& recipe, const std::filesystem::path& path) {
   Json json = {{"kind", kKind},
                {"version", kVersion},
-               {"model", recipe.model},
+               {"model", recipe.model.weights},
+               {"code", recipe.model.code},
+               {"shapes", recipe.model.shapes},
                {"precision", recipe.goal},
                {"measured_values", recipe.measured_values},
                {"misfits", recipe.misfits},

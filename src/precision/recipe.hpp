@@ -20,8 +20,16 @@ struct Goal {
   std::string name() const;  // such as "float16 and int8"
 };
 
+// Hashes that tell whether a cache is from this model.
+struct Identity {
+  std::string weights;  // and activation functions
+  // The numbers in its code, and which module has which weights. Sizes can be among those numbers, so this tells
+  // models apart only where their inputs have equal `shapes`, but for the batch. A cache from version 0.2 has neither.
+  std::string code, shapes;
+};
+
 struct Recipe {
-  std::string model;  // a hash of its weights and activation functions
+  Identity model;
   std::string goal;
   size_t measured_values = 0;
   Misfits misfits;
@@ -32,11 +40,11 @@ struct Recipe {
   bool is_measured = false;  // otherwise the outcome's error is unknown
 };
 
-std::string hash_model(const Graph& graph);
+Identity identify(const Graph& graph);
 
 // Throws where the file is damaged, or is no cache of Cupola's.
 Recipe read_recipe(const std::filesystem::path& path);
-// Throws where a file is there that is no calibration cache, whole or damaged.
+// Throws where a file is there that is no calibration cache, whole or damaged, or where the path has no folder.
 void require_replaceable(const std::filesystem::path& path);
 void write_recipe(const Recipe& recipe, const std::filesystem::path& path);
 

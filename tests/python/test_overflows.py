@@ -147,7 +147,7 @@ def test_the_result_is_never_finite_and_wrong(name, settings):
     try:
         result = fast(ids + 1)
     except cupola.CupolaError as error:
-        assert "an infinity" in str(error)  # noqa: PT017
+        assert "an infinity" in str(error)
     else:
         assert result.isnan().any() or relative_error(result.float(), model.float()(ids + 1)) < 0.1
 
@@ -159,7 +159,7 @@ class Attends(nn.Module):
 
     def forward(self, x):
         x = self.values(x)
-        return self.last(F.scaled_dot_product_attention(x[..., :16], x[..., :16], x))
+        return self.last(F.scaled_dot_product_attention(x.tanh(), x.tanh(), x))
 
 
 def test_a_narrow_product_whose_weights_can_overflow_it(device):
@@ -187,7 +187,7 @@ class Accumulates(nn.Module):
 
 def test_state_that_grows_from_call_to_call():
     x = torch.full((16, 32), math.inf).half()
-    fast = quantised(Accumulates().half(), torch.zeros_like(x))
+    fast = quantised(Accumulates().half(), torch.full_like(x, 1e-4))
     for _ in range(4):
         fast(x)
     assert_refuses(fast, "a value in 'norm' holds a NaN or an infinity", x)

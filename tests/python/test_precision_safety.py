@@ -71,6 +71,54 @@ def test_a_cache_notices_other_biases_and_activations(tmp_path):
             cupola.compile(other, inputs=[x], **INT8, calibrator=ptq.CacheCalibrator(cache))
 
 
+def test_a_cache_notices_other_numbers_in_the_code_and_weights_that_have_moved(tmp_path):
+    layers, x, cache = chain(2), torch.randn(64, 5, 32), tmp_path / "cache"
+
+    def compiled(factor, example, layers=layers, data=None):
+        model = nn.Sequential(module_of(lambda x: (x - x.mean()) / factor), layers).eval()
+        return cupola.compile(
+            model, inputs=[example], **INT8, calibrator=ptq.DataLoaderCalibrator(data, cache, data is None)
+        )
+
+    expected = compiled(255, x, data=[x])
+    for example in (x[:3], x[:, :4]):
+        assert report(compiled(255, example)) == report(expected)
+    for factor, others in [(2, layers), (255, nn.Sequential(layers[2], layers[1], layers[0]))]:
+        with pytest.raises(cupola.InvalidArgumentError, match="from another model"):
+            compiled(factor, x[:3], others)
+    older = {key: value for key, value in json.loads(cache.read_text()).items() if key not in ("code", "shapes")}
+    cache.write_text(json.dumps(older))
+    assert torch.equal(compiled(255, x)(x), expected(x))
+
+
+def test_a_fault_in_a_cache_or_its_path_is_named(tmp_path):
+    model, x, cache = chain(1), torch.randn(64, 32), tmp_path / "cache"
+    settings = {"inputs": [x], **INT8, "calibration_algorithm": ptq.CalibrationAlgo.ENTROPY_CALIBRATION}
+    with pytest.raises(cupola.BadFileError, match="there is no folder"):
+        cupola.compile(model, **settings, calibrator=[x], calibration_cache_file=tmp_path / "missing" / "cache")
+    cupola.compile(model, **settings, calibrator=[x], calibration_cache_file=cache)
+    whole = cache.read_text()
+    for text, message in [("", "is empty"), (whole[:-20], "at byte"), (whole.replace("narrow", "n"), "is missing")]:
+        cache.write_text(text)
+        with pytest.raises(cupola.BadFileError, match=message):
+            cupola.compile(model, **settings, calibration_cache_file=cache)
+
+
+@pytest.mark.parametrize(("scale", "warns"), [(255, True), (1 / 255, True), (3, False)])
+def test_data_that_is_unlike_the_example_gets_a_warning(scale, warns, capfd):
+    x = torch.randn(64, 32)
+    cupola.compile(chain(1), inputs=[x], **INT8, calibrator=[x * scale])
+    assert ("prepare both in the same way" in capfd.readouterr().err) == warns
+
+
+def test_a_request_that_lowers_nothing_gets_a_warning(tmp_path, capfd):
+    x = torch.randn(4, 32)
+    cupola.compile(chain(1), inputs=[x], calibrator=ptq.CacheCalibrator(tmp_path / "cache"))
+    assert "calibration has no use" in capfd.readouterr().err
+    cupola.compile(chain(1).double(), inputs=[x.double()], enabled_precisions={torch.half})
+    assert "float64, which is not lowered" in capfd.readouterr().err
+
+
 def test_a_cache_replaces_only_a_cache_and_must_state_its_error(tmp_path):
     model, x, cache = chain(1), torch.randn(64, 32), tmp_path / "cache"
     settings = {"inputs": [x], **INT8, "calibration_cache_file": cache}
