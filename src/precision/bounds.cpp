@@ -94,7 +94,7 @@ Bounds pointwise(NodeRef x, std::span<const Bounds> known) {
     case Op::Rem: return may_be_zero(b) || b.nan || not_finite ? kUnknown : either(a, {0, 0});
     case Op::Min: return {std::min(a.low, b.low), std::min(a.high, b.high), a.nan || b.nan};
     case Op::Max: return {std::max(a.low, b.low), std::max(a.high, b.high), a.nan || b.nan};
-    case Op::Select: return either(known[x->inputs[1]], b);
+    case Op::Select: return a.high == 0 ? b : either(known[x->inputs[1]], b);
     default: return kUnknown;
   }
 }
@@ -198,6 +198,12 @@ Bounds as_stored(const Bounds& x, DType dtype) {
   return {std::min(low, largest), std::max(high, -largest), x.nan};
 }
 
+// Attention asks whether a row of its mask is all -inf, which that of a finite mask is not.
+bool is_never_equal(NodeRef x, std::span<const Bounds> known) {
+  if (!x.is(Op::Equal) || x.input(1).fill_value() != -kInfinite) return false;
+  return known[x->inputs[0]].low > -kInfinite;
+}
+
 Bounds of_number(double value) { return std::isnan(value) ? Bounds{0, 0, true} : Bounds{value, value}; }
 
 template <class Number>
@@ -237,8 +243,8 @@ Bounds bounds_of(const Tensor& tensor) {
 
 Bounds bounds_of(NodeRef x, std::span<const Bounds> known, DType held_in, const std::optional<WeightSums>& weights) {
   if (element_count(x->shape) == 0) return {};
-  if (x->dtype == DType::Bool) return {0, 1};
   if (x.is(Prim::View)) return known[x->inputs[0]];
+  if (x->dtype == DType::Bool) return {0, is_never_equal(x, known) ? 0.0 : 1.0};
   if (x.is(Prim::Fill)) return of_number(as_double(x->as<Scalar>()));
   if (x.is(Prim::Index)) {
     const Range range = x->as<Expr>().range();

@@ -167,6 +167,16 @@ def test_a_mask_may_hide_with_an_infinity(by_hand):
     assert_refuses(fast, "holds a NaN or an infinity", x, mask)
 
 
+def test_a_finite_mask_adds_no_check_to_attention_by_hand():
+    def attend(x, hidden):
+        mask = torch.where(hidden, torch.finfo(x.dtype).min, 0).to(x.dtype)
+        return model.inner(x, mask)
+
+    model, x, hidden = module_of(attend), torch.randn(2, 2, 9, 32).half(), torch.rand(2, 1, 9, 9) > 0.8
+    model.inner = Attends(by_hand=True).half()
+    assert_refuses(quantised(model, x, hidden), '"an input holds', x * math.nan, hidden)
+
+
 def test_padding_a_max_pool_with_an_infinity_is_no_fault():
     pool = module_of(lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-math.inf), 2, 1))
     model, x = nn.Sequential(nn.Conv2d(3, 16, 1), pool, nn.Conv2d(16, 16, 1)), torch.randn(4, 3, 8, 8)
