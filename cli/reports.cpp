@@ -203,7 +203,7 @@ void doctor(Arguments& arguments) {
       if (!plain(found.at("problem")).empty()) problems += "\n" + plain(found.at("problem")) + "\n";
     }
     print_section("backends", backends);
-    print_section("GPU libraries and devices", findings);
+    print_section("libraries and GPUs", findings);
     fmt::print("{}", printable(problems));
   }
   const Json wanted = Json::parse(arguments.settings.get("backend"));

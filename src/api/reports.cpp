@@ -5,6 +5,7 @@
 #include <set>
 
 #include "api/buffer_report.hpp"
+#include "backends/cpu/onednn_library.hpp"
 #include "backends/tensorrt/library.hpp"
 #include "ir/error.hpp"
 #include "lower/lower.hpp"
@@ -187,14 +188,15 @@ std::string doctor_report() {
                  {"cache", {{"directory", to_utf8(cache_directory())}, {"limit_bytes", cache_limit()}}},
                  {"findings", Json::array()}};
   for (const BackendEntry& entry : backend_table()) report["backends"].push_back(backend_json(entry));
-  std::vector<cuda::Finding> findings = cuda::diagnose();
-  const cuda::Finding& found = findings.emplace_back(tensorrt::diagnose());
+  std::vector<Finding> findings = cuda::diagnose();
+  const Finding& found = findings.emplace_back(tensorrt::diagnose());
   Json on_gpu = backend_json(backend_entry({CUPOLA_DEVICE_CUDA, 0}));
   on_gpu["name"] = kTensorRt;
   if (!found.usable) on_gpu.update({{"usable", false}, {"problem", found.problem}});
   on_gpu["fingerprint"] = on_gpu["usable"] == true ? "TensorRT " + found.version : "";
   report["backends"].push_back(std::move(on_gpu));
-  for (const cuda::Finding& finding : findings) {
+  findings.push_back(library_finding("oneDNN", /*required=*/false, cpu::onednn::library_info));
+  for (const Finding& finding : findings) {
     report["findings"].push_back({{"name", finding.name},
                                   {"usable", finding.usable},
                                   {"required", finding.required},

@@ -137,6 +137,24 @@ class Trial {
   std::vector<std::pair<const Buffer*, ExpectedSample>> expected_;
 };
 
+bool contends(const Candidate& candidate) { return candidate.kernel && !candidate.tactic.reference_only; }
+
+// On a CPU a time depends on other processes, and on whether the workers had gone to sleep, so each gets more chances.
+void retime_in_turns(Contest& contest, Trial& trial) {
+  constexpr int kRounds = 2;
+  // A trial finds the weights in cache, which flatters a library, since that does not fetch them ahead.
+  constexpr double kLibraryMargin = 1.1;
+  for (int round = 0; round < kRounds; ++round) {
+    for (Candidate& each : contest.candidates) {
+      if (contends(each)) each.seconds = std::min(each.seconds, trial.time(each.kernel, contest.timings));
+    }
+  }
+  const auto cost = [](const Candidate& each) {
+    return std::pair(!contends(each), each.seconds * (each.tactic.prepares_each_size ? kLibraryMargin : 1));
+  };
+  contest.winner = std::ranges::min_element(contest.candidates, {}, cost) - contest.candidates.begin();
+}
+
 // Methods share their weights on the device, unless no kernel that is worth running reads them as they are.
 void drop_second_copies(Contest& contest, const Schedule& schedule, const ConstantPool& constants) {
   const auto copies = [&](const Candidate& candidate) {
@@ -257,7 +275,6 @@ void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Qu
   contest.tuned = true;
 
   // A time that decides nothing is only of use in the log.
-  const auto contends = [](const Candidate& candidate) { return candidate.kernel && !candidate.tactic.reference_only; };
   const bool timed = std::ranges::count_if(candidates, contends) > 1 || logs(LogLevel::Debug);
   if (timed && contends(candidates[0])) candidates[0].seconds = trial.time(candidates[0].kernel, contest.timings);
 
@@ -276,6 +293,7 @@ void run_trials(Contest& contest, const Schedule& schedule, Backend& backend, Qu
       contest.drop(candidate, error);
     }
   }
+  if (!backend.is_asynchronous() && std::ranges::count_if(candidates, contends) > 1) retime_in_turns(contest, trial);
 } catch (const Error& error) {
   fail(error.kind(), "{}, while tuning {} in '{}'", error.what(), describe(*contest.group),
        module_of(contest, schedule));

@@ -32,6 +32,8 @@ void* find_symbol(void* handle, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(handle), name));
 }
 
+void* find_import(void* /*handle*/, const char* /*name*/) { return nullptr; }
+
 std::filesystem::path path_of(void* handle) {
   constexpr DWORD kLongestPath = 32768;
   std::wstring text(kLongestPath, L'\0');
@@ -58,6 +60,11 @@ std::string load_error() {
 }
 
 void* find_symbol(void* handle, const char* name) { return dlsym(handle, name); }
+
+void* find_import(void* handle, const char* name) {
+  void* global = dlsym(RTLD_DEFAULT, name);
+  return global != nullptr ? global : dlsym(handle, name);
+}
 
 std::filesystem::path path_of(void* handle) {
   link_map* map = nullptr;
@@ -86,6 +93,8 @@ std::optional<SharedLibrary> SharedLibrary::open(const std::filesystem::path& na
 }
 
 void* SharedLibrary::symbol(const char* name) const { return find_symbol(handle_, name); }
+
+void* SharedLibrary::imported_symbol(const char* name) const { return find_import(handle_, name); }
 
 std::filesystem::path SharedLibrary::path() const { return path_of(handle_).lexically_normal(); }
 

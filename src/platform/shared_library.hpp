@@ -16,6 +16,8 @@ class SharedLibrary {
 
   void* symbol(const char* name) const;  // null where it has none
   std::filesystem::path path() const;    // the file that was loaded
+  // Where its own calls of another library's function go, which a preloaded library may have taken. Null on Windows.
+  void* imported_symbol(const char* name) const;
 
  private:
   explicit SharedLibrary(void* handle) : handle_(handle) {}

@@ -6,6 +6,9 @@ import torch
 import cupola
 from binaries import BUILD
 
+# Many tests compare the bits of two builds, which a close race between tactics would upset. test_onednn.py undoes this.
+os.environ.setdefault("CUPOLA_NO_ONEDNN", "1")
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):

@@ -18,3 +18,13 @@ if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MAT
   # On Windows, GCC spills wide vectors with aligned moves to a stack that it has not aligned.
   target_compile_options(cupola_cpu PRIVATE -Wa,-muse-unaligned-vector-move)
 endif()
+
+# oneDNN is opened at run time, so the build needs only its headers, and does without them too.
+include(onednn_headers.cmake)
+if(CUPOLA_ONEDNN_INCLUDE_DIR)
+  # The folder may hold other headers, which must not hide the system's.
+  set_source_files_properties(onednn_library.cpp PROPERTIES
+                              COMPILE_OPTIONS "-DCUPOLA_HAS_ONEDNN;-idirafter${CUPOLA_ONEDNN_INCLUDE_DIR}")
+  cmake_path(GET CUPOLA_ONEDNN_INCLUDE_DIR PARENT_PATH root)
+  set_target_properties(cupola_cpu PROPERTIES ONEDNN_ROOT "${root}")
+endif()

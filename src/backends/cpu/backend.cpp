@@ -7,6 +7,7 @@
 #include <new>
 
 #include "backends/cpu/kernel.hpp"
+#include "backends/cpu/onednn_product.hpp"
 #include "backends/cpu/plugin_kernel.hpp"
 #include "backends/cpu/winograd.hpp"
 #include "ir/error.hpp"
@@ -121,7 +122,8 @@ class CpuBackend final : public Backend {
   bool is_asynchronous() const override { return false; }
   bool uses_host_memory() const override { return true; }
 
-  // Each kind of group has one kernel, which adapts to its sizes, and only Winograd's method competes with it.
+  // Each kind of group has one kernel, which adapts to its sizes, and only Winograd's method and oneDNN compete with
+  // it.
   std::vector<Tactic> tactics(const Group& group, Sizes hints) override {
     const auto plain = [&group](const char* name, PlainKernel::MakeJob make_job) -> std::vector<Tactic> {
       return {{name, [&group, make_job] { return std::make_shared<PlainKernel>(group, make_job); }}};
@@ -141,6 +143,7 @@ class CpuBackend final : public Backend {
            return std::make_shared<PlainKernel>(as_loops(group), make_loop_job);
          }}};
     if (auto winograd = winograd_tactic(group, hints)) tactics.push_back(std::move(*winograd));
+    if (auto library = onednn_tactic(group, hints)) tactics.push_back(std::move(*library));
     return tactics;
   }
 

@@ -9,8 +9,6 @@ namespace cupola::cpu {
 namespace {
 
 constexpr int64_t kWordBytes = 4;
-// Beyond it a sum of products of bytes could overflow 32 bits.
-constexpr int64_t kLongestSum = 1 << 16;
 
 // As wide as the float kernels, so that whatever limits those limits these.
 const DotKernels* dot_kernels() {
@@ -56,7 +54,7 @@ std::optional<ProductForm> narrow_form(const Group& group) {
   }
 
   const DotKernels* dot = dot_kernels();
-  if (dot == nullptr || !provably_less_equal(depth, kLongestSum) || !describe_as_words(left, form.operands)) {
+  if (dot == nullptr || !provably_less_equal(depth, kLongestByteSum) || !describe_as_words(left, form.operands)) {
     return std::nullopt;
   }
   const bool flips = dot->takes_unsigned != (dtype == DType::U8);

@@ -146,26 +146,6 @@ class CudaBackend final : public Backend {
   std::optional<Timer> timer_;
 };
 
-// `examine` fills in what it can, and throws where the thing is not usable.
-Finding make_finding(std::string name, bool required, const std::function<void(Finding&)>& examine) {
-  Finding finding{.name = std::move(name), .required = required};
-  try {
-    examine(finding);
-    finding.usable = true;
-  } catch (const std::exception& error) {
-    finding.problem = error.what();
-  }
-  return finding;
-}
-
-Finding library_finding(std::string name, bool required, const std::function<LibraryInfo()>& open) {
-  return make_finding(std::move(name), required, [&](Finding& finding) {
-    const LibraryInfo info = open();
-    finding.version = info.version;
-    finding.path = info.path;
-  });
-}
-
 }  // namespace
 
 int device_count() {

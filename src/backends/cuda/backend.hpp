@@ -8,6 +8,7 @@
 
 #include "fuse/schedule.hpp"
 #include "plan/backend.hpp"
+#include "platform/libraries.hpp"
 
 namespace cupola::cuda {
 
@@ -31,15 +32,6 @@ bool has_usable_gpu(int ordinal = 0);
 // Throws Unavailable, with the cause and the remedy, where the GPU cannot be used.
 std::shared_ptr<Backend> make_backend(int ordinal);
 
-// One line of `cupola doctor`: a library or a device.
-struct Finding {
-  std::string name;
-  bool usable = false;
-  bool required = false;  // the backend cannot work without it
-  std::string version;    // of a device, its architecture and memory
-  std::string path;
-  std::string problem;  // why it is not usable, and how to mend that
-};
 // Opens every library. Never throws.
 std::vector<Finding> diagnose();
 

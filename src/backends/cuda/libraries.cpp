@@ -1,6 +1,5 @@
 #include "backends/cuda/libraries.hpp"
 
-#include <algorithm>
 #include <array>
 #include <sstream>
 
@@ -23,41 +22,6 @@ std::string file_name(std::string_view stem, std::string_view unix_version, std:
 bool driver_runs(int cuda_major) {
   const Driver* api = find_driver();
   return api == nullptr || api->version / 1000 >= cuda_major;
-}
-
-// Pads each number in a name, so that "v9.10" sorts after "v9.9".
-std::string version_key(const fs::path& path) {
-  constexpr size_t kWidth = 8;
-  std::string key;
-  size_t digits = 0;
-  for (const char c : to_utf8(path.filename()) + '/') {
-    const bool is_digit = c >= '0' && c <= '9';
-    if (!is_digit && digits > 0 && digits < kWidth) key.insert(key.size() - digits, kWidth - digits, '0');
-    digits = is_digit ? digits + 1 : 0;
-    key += c;
-  }
-  return key;
-}
-
-// Adds the folders below `base` that fit `pattern`, in which a part that ends in * matches any name that starts so,
-// the newest version first.
-void add_matches(const fs::path& base, std::string_view pattern, Folders& folders) {
-  std::error_code error;
-  if (!fs::is_directory(base, error)) return;
-  if (pattern.empty()) {
-    if (std::ranges::find(folders, base) == folders.end()) folders.push_back(base);
-    return;
-  }
-  std::string_view part = pattern.substr(0, pattern.find('/'));
-  const std::string_view rest = pattern.substr(std::min(pattern.size(), part.size() + 1));
-  if (!part.ends_with('*')) return add_matches(base / part, rest, folders);
-  part.remove_suffix(1);
-  Folders matches;
-  for (fs::directory_iterator it(base, error), end; !error && it != end; it.increment(error)) {
-    if (to_utf8(it->path().filename()).starts_with(part)) matches.push_back(it->path());
-  }
-  std::ranges::sort(matches, std::greater(), version_key);
-  for (const fs::path& match : matches) add_matches(match, rest, folders);
 }
 
 void add_library_folders(const fs::path& root, Folders& folders) {
@@ -96,24 +60,6 @@ void add_neighbours(const fs::path& library, Folders& folders) {
   for (fs::path above = library.parent_path(); above.has_relative_path(); above = above.parent_path()) {
     if (above.filename() == "site-packages" || above.filename() == "dist-packages") add_library_folders(above, folders);
   }
-}
-
-std::optional<SharedLibrary> find_loaded(const LibrarySpec& spec) {
-  for (const std::string& file : spec.files) {
-    if (auto library = SharedLibrary::already_loaded(file)) return library;
-  }
-  return std::nullopt;
-}
-
-Folders files_in(const LibrarySpec& spec, const Folders& folders) {
-  Folders files;
-  for (const fs::path& folder : folders) {
-    for (const std::string& file : spec.files) {
-      std::error_code error;
-      if (fs::is_regular_file(folder / file, error)) files.push_back(fs::absolute(folder / file, error));
-    }
-  }
-  return files;
 }
 
 LibrarySpec toolkit_spec(std::string title, std::string_view stem, std::string_view windows_suffix,
@@ -197,7 +143,7 @@ Folders search_folders() {
   Folders folders;
   add_roots_named_by({"TENSORRT_ROOT", "CUDNN_ROOT", "CUDA_ROOT"}, folders);
   // The CUDA runtime that PyTorch loaded shows where its other libraries are.
-  if (const auto runtime = find_loaded(toolkit_spec("", "cudart", "", ""))) add_neighbours(runtime->path(), folders);
+  if (const auto runtime = locate_library(toolkit_spec("", "cudart", "", ""), {})) add_neighbours(*runtime, folders);
   add_neighbours(own_binary_path(), folders);
   std::istringstream system_path(environment_variable(kWindows ? "PATH" : "LD_LIBRARY_PATH").value_or(""));
   for (std::string folder; std::getline(system_path, folder, kWindows ? ';' : ':');) {
@@ -209,43 +155,10 @@ Folders search_folders() {
   return folders;
 }
 
-std::optional<fs::path> locate_library(const LibrarySpec& spec, const Folders& folders) {
-  if (const auto loaded = find_loaded(spec)) return loaded->path();
-  const Folders files = files_in(spec, folders);
-  return files.empty() ? std::nullopt : std::optional(files.front());
-}
-
-SharedLibrary open_library(const LibrarySpec& spec, const Folders& folders) {
-  if (const auto loaded = find_loaded(spec)) return *loaded;
-  Folders candidates = files_in(spec, folders);
-  candidates.insert(candidates.end(), spec.files.begin(), spec.files.end());
-  std::string attempts;
-  for (const auto& [file, why] : spec.unsuitable) {
-    for (const fs::path& found : files_in({.files = {file}}, folders)) {
-      attempts += fmt::format("\n  Passed over {}: {}.", to_utf8(found), why);
-    }
-  }
-  for (const fs::path& candidate : candidates) {
-    std::string reason;
-    if (const auto library = SharedLibrary::open(candidate, &reason)) return *library;
-    attempts += fmt::format("\n  Tried {}: {}", to_utf8(candidate), reason);
-  }
-  for (const fs::path& folder : folders) attempts += "\n  Looked in " + to_utf8(folder);
-  fail(ErrorKind::Unavailable, "{} could not be opened. {}{}", spec.title, spec.remedy, attempts);
-}
-
 void open_companion(const SharedLibrary& library, const LibrarySpec& spec) {
   Folders folders = search_folders();
   folders.insert(folders.begin(), library.path().parent_path());
   open_library(spec, folders);
-}
-
-void* require_function(const SharedLibrary& library, const char* name) {
-  void* address = library.symbol(name);
-  if (address == nullptr) {
-    fail(ErrorKind::Unavailable, "{} has no function {}. Install a newer version.", to_utf8(library.path()), name);
-  }
-  return address;
 }
 
 }  // namespace cupola::cuda

@@ -12,14 +12,14 @@ namespace {
 constexpr int kHeaders = CUPOLA_TENSORRT_VERSION;
 constexpr std::array kMajors = {11, 10};
 
-cuda::LibrarySpec spec_of(std::string_view stem) {
+LibrarySpec spec_of(std::string_view stem) {
   constexpr bool kWindows = std::filesystem::path::preferred_separator == '\\';
   const std::string wanted = kHeaders == 0 ? "10 or 11" : std::to_string(kHeaders / 10000);
-  cuda::LibrarySpec spec{fmt::format("TensorRT's {}", stem),
-                         {},
-                         fmt::format("Install TensorRT {}, with `pip install tensorrt` or from NVIDIA's packages, or "
-                                     "set TENSORRT_ROOT to its folder.",
-                                     wanted)};
+  LibrarySpec spec{fmt::format("TensorRT's {}", stem),
+                   {},
+                   fmt::format("Install TensorRT {}, with `pip install tensorrt` or from NVIDIA's packages, or "
+                               "set TENSORRT_ROOT to its folder.",
+                               wanted)};
   for (const int major : kMajors) {
     std::string file = kWindows ? fmt::format("{}_{}.dll", stem, major) : fmt::format("lib{}.so.{}", stem, major);
     if (kHeaders == 0 || kHeaders / 10000 == major) {
@@ -32,10 +32,10 @@ cuda::LibrarySpec spec_of(std::string_view stem) {
 }
 
 int version_of(const SharedLibrary& found) {
-  return reinterpret_cast<int32_t (*)()>(cuda::require_function(found, "getInferLibVersion"))();
+  return reinterpret_cast<int32_t (*)()>(require_function(found, "getInferLibVersion"))();
 }
 
-SharedLibrary open_any() { return cuda::open_library(spec_of("nvinfer"), cuda::search_folders()); }
+SharedLibrary open_any() { return open_library(spec_of("nvinfer"), cuda::search_folders()); }
 
 // `found` is what the search for the library gave.
 [[noreturn]] void refuse_without_headers(std::string_view found) {
@@ -69,18 +69,18 @@ SharedLibrary open_usable() {
 }  // namespace
 
 const SharedLibrary& library() {
-  static const cuda::Opened<SharedLibrary> opened(open_usable);
+  static const Opened<SharedLibrary> opened(open_usable);
   return opened.get();
 }
 
 SharedLibrary companion(std::string_view stem) {
-  cuda::Folders folders = cuda::search_folders();
+  Folders folders = cuda::search_folders();
   folders.insert(folders.begin(), library().path().parent_path());
-  return cuda::open_library(spec_of(stem), folders);
+  return open_library(spec_of(stem), folders);
 }
 
-cuda::Finding diagnose() {
-  cuda::Finding finding{.name = "TensorRT"};
+Finding diagnose() {
+  Finding finding{.name = "TensorRT"};
   try {
     const SharedLibrary found = open_any();
     finding.path = to_utf8(found.path());

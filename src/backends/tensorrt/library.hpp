@@ -14,6 +14,6 @@ const SharedLibrary& library();
 SharedLibrary companion(std::string_view stem);
 
 // For `cupola doctor`. Never throws.
-cuda::Finding diagnose();
+Finding diagnose();
 
 }  // namespace cupola::tensorrt

@@ -62,7 +62,7 @@ std::unique_ptr<T> owned(T* object, std::string_view what, ErrorKind kind = Erro
 }
 
 // The headers' inline createInferBuilder and the like would link the library. These are the functions that they call.
-#define CUPOLA_TENSORRT_FUNCTION(from, name) reinterpret_cast<decltype(&::name)>(cuda::require_function(from, #name))
+#define CUPOLA_TENSORRT_FUNCTION(from, name) reinterpret_cast<decltype(&::name)>(require_function(from, #name))
 
 // The parser makes some operators, such as a scatter that adds, from TensorRT's own plugins. Others need none.
 inline void register_standard_plugins() {
@@ -70,7 +70,7 @@ inline void register_standard_plugins() {
   std::call_once(once, [] {
     try {
       using Initialise = bool (*)(void* logger, const char* name_space);
-      void* function = cuda::require_function(companion("nvinfer_plugin"), "initLibNvInferPlugins");
+      void* function = require_function(companion("nvinfer_plugin"), "initLibNvInferPlugins");
       require(reinterpret_cast<Initialise>(function)(static_cast<nvinfer1::ILogger*>(&Logger::instance()), ""),
               "register its plugins");
     } catch (const Error& error) {

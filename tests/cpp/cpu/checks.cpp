@@ -43,8 +43,8 @@ void for_each_instruction_set(const std::function<void()>& check) {
   hwy::GetChosenTarget().Update(hwy::SupportedTargets());
 }
 
-std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes, bool last_tactic,
-                                const FuseOptions& options) {
+std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& inputs, Sizes sizes,
+                                const Preferred& preferred, const FuseOptions& options) {
   const Schedule schedule = fuse(graph, options);
   std::vector<Tensor> buffers, outputs(graph.outputs.size());
   for (const Buffer& buffer : schedule.buffers) {
@@ -63,8 +63,8 @@ std::vector<Tensor> run_guarded(const Graph& graph, const std::vector<Tensor>& i
     if (is_empty(step.group, sizes)) continue;
     SlotContents before;
     for (const int buffer : step.buffers) before.push_back(buffers[buffer]);
-    const std::vector<Tactic> tactics = backend->tactics(step.group, sizes);
-    const auto kernel = (last_tactic ? tactics.back() : tactics.front()).build();
+    auto kernel = preferred ? preferred(step.group, sizes) : nullptr;
+    if (!kernel) kernel = backend->tactics(step.group, sizes).front().build();
     const SlotContents after = StepRunner(schedule, step, *backend, *queue, sizes).run(kernel, before);
     for (size_t slot = 0; slot < after.size(); ++slot) {
       if (step.group.slots[slot].written) buffers[step.buffers[slot]] = after[slot];
@@ -94,12 +94,32 @@ void compare(const std::vector<Tensor>& expected, const std::vector<Tensor>& act
   }
 }
 
-void check(const Model& model, double tolerance, bool last_tactic) {
+double tolerance_for(const Graph& graph) {
+  const auto has = [&](DType dtype) { return std::ranges::count(graph.nodes, dtype, &Node::dtype) > 0; };
+  return has(DType::BF16) ? 1.6e-2 : has(DType::F16) ? 2e-3 : has(DType::F32) ? 2e-6 : 1e-13;
+}
+
+void check(const Model& model, double tolerance, const Preferred& preferred) {
   for (const std::vector<int64_t>& sizes : model.runs) {
     const std::vector<Tensor> inputs = inputs_of(model, sizes), expected = evaluate_plainly(model.graph, inputs, sizes);
     for_each_instruction_set(
-        [&] { compare(expected, run_guarded(model.graph, inputs, sizes, last_tactic), sizes, tolerance); });
+        [&] { compare(expected, run_guarded(model.graph, inputs, sizes, preferred), sizes, tolerance); });
   }
+}
+
+int64_t cost_of(const Model& model) {
+  int64_t cost = 0;
+  for (const std::vector<int64_t>& sizes : model.runs) {
+    for (const Node& node : model.graph.nodes) {
+      const auto count = [&](std::span<const Expr> shape) { return evaluate(element_count(shape), sizes); };
+      int64_t depth = 1;
+      if (node.prim == Prim::MatMul) depth = count(std::span(model.graph[node.inputs[0]].shape).last(1));
+      if (node.prim == Prim::Conv) depth = count(std::span(model.graph[node.inputs[1]].shape).subspan(1));
+      if (node.prim == Prim::Attention) depth = count(std::span(model.graph[node.inputs[1]].shape).subspan(1, 1));
+      cost += count(node.shape) * (1 + depth / 8);
+    }
+  }
+  return cost;
 }
 
 bool is_light_run() { return environment_variable("CUPOLA_TEST_LIGHT").has_value(); }

@@ -9,6 +9,7 @@
 
 #include "backends/cpu/backend.hpp"
 #include "backends/cpu/routines.hpp"
+#include "backends/cpu/winograd.hpp"
 #include "cases/step_runner.hpp"
 #include "cpu/checks.hpp"
 #include "cpu/random_graphs.hpp"
@@ -24,28 +25,6 @@ namespace cupola::testing {
 void PrintTo(const Case& test_case, std::ostream* out) { *out << test_case.name; }
 
 namespace {
-
-// The reference rounds after every node, so the coarsest type in the graph sets the bound.
-double tolerance_for(const Graph& graph) {
-  const auto has = [&](DType dtype) { return std::ranges::count(graph.nodes, dtype, &Node::dtype) > 0; };
-  return has(DType::BF16) ? 1.6e-2 : has(DType::F16) ? 2e-3 : has(DType::F32) ? 2e-6 : 1e-13;
-}
-
-// Roughly, the operations of a plain evaluation.
-int64_t cost_of(const Model& model) {
-  int64_t cost = 0;
-  for (const std::vector<int64_t>& sizes : model.runs) {
-    for (const Node& node : model.graph.nodes) {
-      const auto count = [&](std::span<const Expr> shape) { return evaluate(element_count(shape), sizes); };
-      int64_t depth = 1;
-      if (node.prim == Prim::MatMul) depth = count(std::span(model.graph[node.inputs[0]].shape).last(1));
-      if (node.prim == Prim::Conv) depth = count(std::span(model.graph[node.inputs[1]].shape).subspan(1));
-      if (node.prim == Prim::Attention) depth = count(std::span(model.graph[node.inputs[1]].shape).subspan(1, 1));
-      cost += count(node.shape) * (1 + depth / 8);
-    }
-  }
-  return cost;
-}
 
 class OnTheCpu : public ::testing::TestWithParam<Case> {};
 
@@ -127,9 +106,11 @@ TEST(Cpu, WinogradIsAccurateAndSpreadsNoInfinity) {
                            {{1, 1}, {1, 1}, {layer.pad, layer.pad}, {1, layer.pad}});
       // One ending that takes one pass, and one for the interpreter.
       model.output(layer.pad == 1 ? y + model.constant(DType::F32, {layer.columns}) : -y);
-      EXPECT_EQ(cpu::make_backend()->tactics(fuse(model.graph).steps[0].group, model.runs[0]).back().name,
-                layer.tactic);
-      check(model, 2e-6, /*last_tactic=*/true);
+      EXPECT_EQ(cpu::make_backend()->tactics(fuse(model.graph).steps[0].group, model.runs[0]).at(1).name, layer.tactic);
+      check(model, 2e-6, [](const Group& group, Sizes sizes) {
+        const std::optional<Tactic> winograd = cpu::winograd_tactic(group, sizes);
+        return winograd ? winograd->build() : nullptr;
+      });
     }
   }
 }

@@ -14,7 +14,7 @@ TEST(PooledImages, TheStagesGiveWhatTheStepsDid) {
     Model model;
     std::ranges::find(all_cases(), name, &Case::name)->define(model);
     const std::vector<Tensor> inputs = inputs_of(model, {});
-    const Tensor joined = run_guarded(model.graph, inputs, {}, false, {.stages = true, .images = true})[0];
+    const Tensor joined = run_guarded(model.graph, inputs, {}, {}, {.stages = true, .images = true})[0];
     EXPECT_EQ(difference(run_guarded(model.graph, inputs, {})[0], joined, 0), std::nullopt) << name;
   }
 }
