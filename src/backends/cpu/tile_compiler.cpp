@@ -184,6 +184,7 @@ class TileCompiler {
   Step access(Kind kind, const Instruction& instruction) {
     Step step{.kind = kind, .slot = instruction.slot, .element_bytes = size_of(slots_[instruction.slot].dtype)};
     step.routine = copy_routine(step.element_bytes);
+    step.address.in_order = kind != Kind::Load && writes_may_collide(program_);
     Expr by_row, by_column;
     for (const Expr::Term& term : split(instruction.index, step.address, step.axes)) {
       const Expr part = Expr::from_terms(0, {term});

@@ -21,6 +21,7 @@ struct Address {
   int64_t row_stride = 0, column_stride = 0;     // those along the tile's axes, again
   int by_row = -1;                               // the same for each column
   int by_column = -1;                            // may vary by row too
+  bool in_order = false;                         // several iterations may write one element
 };
 
 // Holds one value for a tile: an element, a row, a column or all of it, as its axes require.

@@ -1,5 +1,6 @@
 // Runs the steps of a TileProgram, and with them any loop nest.
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "backends/cpu/tile_program.hpp"
@@ -8,6 +9,8 @@ namespace cupola::cpu {
 namespace {
 
 using Kind = Step::Kind;
+
+constexpr int64_t kCacheLine = 64, kCacheWay = 4096;  // addresses that are a way apart compete for one set
 
 template <class T>
 T element(const Block& block, int64_t row, int64_t column) {
@@ -313,6 +316,17 @@ void TileRunner::transfer(const Step& step, const Block& tile, int64_t rows, int
                       : bytes == 2 ? move_scattered<uint16_t>
                       : bytes == 4 ? move_scattered<uint32_t>
                                    : move_scattered<uint64_t>;
+    // After a transposed convolution, rows may share cache lines while each column evicts the others.
+    if (rows > 1 && !address.in_order && row_offsets.row_stride == 1 && column_offsets.row_stride == 0 &&
+        std::abs(memory_at(1, 0) - memory_at(0, 0)) < kCacheLine && memory.column_stride != 0 &&
+        memory.column_stride * bytes % kCacheWay == 0) {
+      for (int64_t c = 0; c < columns; ++c) {
+        move(loading, tile.from(0, c, bytes).data, tile.row_stride,
+             static_cast<std::byte*>(memory.data) + (c * memory.column_stride + offsets[c]) * bytes, memory.row_stride,
+             row_offsets.row<int64_t>(0), rows);
+      }
+      return;
+    }
     for (int64_t i = r; i < r + height; ++i) {
       move(loading, tile.from(i, 0, bytes).data, tile.column_stride, memory_at(i, 0), memory.column_stride, offsets,
            columns);

@@ -28,6 +28,19 @@ TEST(Layers, RandomConvolutionsMatchPlainEvaluation) {
   }
 }
 
+TEST(Layers, PixelsShuffledIntoPlanesMatchPlainEvaluation) {
+  for (const DType type : {F32, F16}) {
+    Model model;
+    const Value sums = matmul(model.input(type, {1, 16 * 32, 8}), model.weight(type, {1, 4 * 3, 8}));
+    const Shape planes = {3, 2 * 16, 2 * 32};
+    const IndexMap at = axes_of(planes);
+    const Expr pixel = floor_div(at[1], 2) * 32 + floor_div(at[2], 2);
+    model.output(-view(sums, planes, {0, pixel, at[0] + mod(at[1], 2) * 6 + mod(at[2], 2) * 3}));
+    ASSERT_EQ(fuse(model.graph).steps.size(), 1);
+    check(model, tolerance_for(model.graph));
+  }
+}
+
 TEST(Layers, SumsOverPixelsMatchPlainEvaluation) {
   for (const int64_t channels : {16, 87, 2100}) {
     Model model;
