@@ -120,6 +120,16 @@ DType interpolated_type(Call& c) {
   return compute_type(c.self().dtype());
 }
 
+// The same mixture, of whole slices along one axis.
+Value mix_slices(Value x, int axis, const Taps& taps) {
+  Value total;
+  for (const Tap& tap : taps) {
+    const Value term = widen(index_select(x, axis, reshape(tap.position, {tap.position.size(axis)}))) * tap.weight;
+    total = total ? total + term : term;
+  }
+  return total;
+}
+
 Value interpolate(Call& c) {
   const Value x = c.self();
   const DType wide = interpolated_type(c);
@@ -135,6 +145,10 @@ Value interpolate(Call& c) {
     for (Tap& tap : taps) tap.position = pixel(tap.position, axis.from);
     shape.push_back(axis.to);
   }
+  // Where many rows of the result come from each of the source, they can share the mixing of its columns. That pays
+  // unless a pixel's channels fill vectors, and so share their positions.
+  if (axes.size() == 2 && axes[1].size() > 1 && provably_less_equal(4 * x.size(2), shape[2]) && !exact_div(shape[1], 8))
+    return cast(mix_slices(mix_slices(x, 3, axes[1]), 2, axes[0]), x.dtype());
   return cast(mix(x, shape, axes), x.dtype());
 }
 

@@ -100,7 +100,26 @@ bool is_overlapping_image(Value conv) {
   return std::max(height, width) <= kLargestImageKernel && (height > stride[0] || width > stride[1]);
 }
 
+// Matrix units take attention only in 16 bits.
+Value pad_heads(Value x, const Target& target) {
+  const Node node = x.node();
+  std::vector<Value> operands;
+  for (const NodeId input : node.inputs) operands.push_back(x.builder->at(input));
+  const int64_t unit = target.depth_alignment_bytes / 2;
+  const Expr depth = operands[0].size(3), value_depth = node.shape[3];
+  if (unit <= 1 || !is_half(operands[0].dtype()) || !depth.is_constant() || !value_depth.is_constant() ||
+      (depth.constant() % unit == 0 && value_depth.constant() % unit == 0) ||
+      provably_less_equal(element_count(node.shape) * operands[1].size(1), 16 * kFewProducts)) {
+    return {};
+  }
+  for (Value& operand : std::span(operands).first(3)) operand = pad_depth(operand, unit);
+  Shape padded = node.shape;
+  padded[3] = operands[2].size(3);
+  return slice(x.builder->add(Prim::Attention, node.dtype, padded, operands, node.attr), 3, 0, value_depth);
+}
+
 Value align(Value x, const Target& target) {
+  if (NodeRef(x).is(Prim::Attention)) return pad_heads(x, target);
   if (!has_constant_weight(x) || x.dtype() == DType::F64 || NodeRef(x).is(Prim::NormMatMul)) return {};
   // A narrow product is aligned already.
   if (operand(x, 1).dtype() != x.dtype()) return {};

@@ -26,9 +26,12 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   graph = simplify_attention(graph);
 
   // Folding leaves each matmul with at most one bias, which merging can then join.
-  graph = fold(normalise_matmuls(graph, target));
+  graph = fold(normalise_matmuls(flatten_convs(graph), target));
   graph = fold(fold_scales(graph));
-  graph = fold(merge_matmuls(simplify(join_products(simplify(narrow_rows(graph)), target)), target));
+  // A target without matrix units saves as much by Winograd's method.
+  if (target.depth_alignment_bytes > 0) graph = fold_upsampling(graph);
+  graph = narrow_queries(simplify(narrow_rows(graph)));
+  graph = fold(merge_matmuls(simplify(join_products(graph, target)), target));
   if (target.normalises_in_matmul) {
     graph = fold_norms(graph);  // apart, so that the fold holds the only copy of the merged weights, and can free them
     graph = fold(fold_scales(fold(std::move(graph))));

@@ -297,6 +297,8 @@ FAMILIES = {
         *both_corners("F.interpolate(image, scale_factor=(1.7, 0.6), mode='bilinear', @@)"),
         *both_corners("F.interpolate(image, (1, 23), mode='bilinear', @@)"),
         *both_corners("F.interpolate(image, scale_factor=(1.7, 0.6), mode='bicubic', @@)"),
+        *both_corners("F.interpolate(image, scale_factor=(4, 2.5), mode='bilinear', @@)"),
+        "F.interpolate(image, scale_factor=(5, 0.6), mode='bicubic')",
         *both_corners("F.interpolate(signal, scale_factor=2.5, mode='linear', @@)"),
         *both_corners("F.interpolate(volume, (3, 7, 6), mode='trilinear', @@)"),
         *words("F.interpolate(image.float(), (3, 13), mode='@@', antialias=True)", "bilinear bicubic"),

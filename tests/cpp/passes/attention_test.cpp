@@ -67,6 +67,39 @@ TEST_F(AttentionPasses, RecognisesItWrittenByHand) {
   expect_attention(false, false);
 }
 
+TEST_F(AttentionPasses, AttendsOnlyFromTheQueriesThatAreRead) {
+  length_ = symbol(5, 100) + 4;
+  const auto through_a_layer = [&](Value mask, bool causal) {
+    return linear(reshape(attention(heads(), heads(), heads(), mask, {.causal = causal}), {2, length_, 32}), 8);
+  };
+  const Value bias = input({2, 4, length_, length_});
+  optimise_and_compare({slice(through_a_layer(bias, false), 1, 0, 1),
+                        slice(through_a_layer({}, true), 1, length_ - 1, 1),
+                        slice(through_a_layer({}, true), 1, 0, 2)});
+  ASSERT_EQ(count(Prim::Attention), 3);
+  EXPECT_EQ(all(Prim::Attention)[0].shape[1], 1);
+  EXPECT_EQ(all(Prim::Attention)[1].shape[1], 1);
+}
+
+TEST_F(AttentionPasses, ACausalMaskKeepsTheQueriesBeforeThoseThatAreRead) {
+  const auto some = [&](bool causal) {
+    return slice(attention(heads(), heads(), heads(), {}, {.causal = causal}), 1, 2, 2);
+  };
+  optimise_and_compare({some(true), some(false)});
+  EXPECT_EQ(all(Prim::Attention)[0].shape[1], 6);
+  EXPECT_EQ(all(Prim::Attention)[1].shape[1], 2);
+}
+
+TEST_F(AttentionPasses, RaggedHeadsArePaddedForMatrixUnits) {
+  dtype_ = DType::F16;
+  const Expr length = symbol(9, 10000);
+  const auto of_size = [&](int64_t size) { return input({2, length, 3, size}); };
+  optimise_and_compare({attention(of_size(12), of_size(12), of_size(5), {}, {.causal = true})}, kMatrixUnits);
+  const Node padded = all(Prim::Attention).at(0);
+  EXPECT_EQ(optimised_[padded.inputs[1]].shape[3], 16);
+  EXPECT_EQ(padded.shape[3], 8);
+}
+
 TEST_F(AttentionPasses, LeavesItWhereTheWeightsAreWanted) {
   const Value result = by_hand([](Value scores) { return scores; });
   optimise_and_compare({result, weights_});

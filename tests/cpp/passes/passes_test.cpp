@@ -229,6 +229,38 @@ TEST_F(MatMuls, ARaggedDepthIsPaddedWhereThereIsWorkEnough) {
             10 + 16);
 }
 
+using FlattenConvs = PassTest;
+
+TEST_F(FlattenConvs, OnlyAFilterThatSpansTimeAndSpaceStaysInThreeDimensions) {
+  const Value clip = input({2, symbol(3, 100) + 2, 6, 7, 4});
+  const auto filtered = [&](int64_t frames, int64_t size, const std::vector<int64_t>& stride) {
+    const std::vector<int64_t> padding = {frames / 2, size / 2, size / 2};
+    return conv(clip, weight({6, frames, size, size, 2}), {stride, {1, 1, 1}, padding, padding, 2}) + weight({6});
+  };
+  optimise_and_compare(
+      {filtered(1, 3, {1, 2, 1}), filtered(3, 1, {2, 1, 1}), filtered(3, 3, {1, 1, 1}), filtered(1, 3, {2, 1, 1})});
+  std::vector<int> ranks;
+  for (const Node& each : all(Prim::Conv)) ranks.push_back(each.rank());
+  EXPECT_EQ(ranks, (std::vector{4, 4, 5, 5}));
+}
+
+using FoldUpsampling = PassTest;
+
+TEST_F(FoldUpsampling, OnlyAnImageThatWasDoubledBothWaysIsConvolvedSmall) {
+  const Value x = input({2, 8, 21, symbol(3, 100) + 30});
+  const auto enlarged = [&](int64_t down, int64_t across) {
+    const Shape shape = {2, 8, x.size(2) * down, x.size(3) * across};
+    const IndexMap at = axes_of(shape);
+    return view(x, shape, {at[0], at[1], floor_div(at[2], down), floor_div(at[3], across)});
+  };
+  optimise_and_compare({relu(conv2d(enlarged(2, 2), 5, 3, 1, 1) + weight({5, 1, 1})),
+                        conv2d(enlarged(2, 3), 5, 3, 1, 1), conv2d(enlarged(2, 2), 5, 3)},
+                       kMatrixUnits);
+  ASSERT_EQ(count(Prim::Conv), 3);
+  EXPECT_EQ(all(Prim::Conv)[0].shape[3], 20);
+  EXPECT_EQ(all(Prim::Conv)[1].shape[3], 5);
+}
+
 using NarrowRows = PassTest;
 
 TEST_F(NarrowRows, OnlyTheTokenThatIsReadPassesThroughTheLastLayers) {
