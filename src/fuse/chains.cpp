@@ -29,12 +29,13 @@ bool is_a_chain(const Draft& first, const Draft& second, const std::vector<Buffe
   const auto is_an_end = [](const Expr& width) {
     return width.constant() % 32 == 0 && width.constant() <= kMostAtAnEnd;
   };
+  const auto is_from_first = [written = buffers_written(first)](int id) { return std::ranges::count(written, id) > 0; };
   const int64_t ends = round_up(from->b.shape[2].constant(), 64) + round_up(to->b.shape[1].constant(), 64);
   const Shape& between = first.program.loops;
   return between == Shape{to->a.shape[1], to->a.shape[2]} && between[1].constant() % 64 == 0 &&
          evaluate(between[0], hints) >= kLeastRows && is_an_end(from->b.shape[2]) && is_an_end(to->b.shape[1]) &&
          buffers[from->b.slot].dtype == buffers[to->b.slot].dtype && between[1].constant() * ends <= kMostWeights &&
-         std::ranges::count(buffers_read(second), to->a.slot) == 1;
+         std::ranges::count_if(buffers_read(second), is_from_first) == 1;
 }
 
 }  // namespace

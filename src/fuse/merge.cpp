@@ -105,8 +105,8 @@ namespace {
 
 class Merger {
  public:
-  Merger(Drafts& drafts, bool pairs)
-      : drafts_(drafts), pairs_(pairs), readers_(drafts.buffers.size()), writers_(drafts.buffers.size()) {}
+  Merger(Drafts& drafts, const FuseOptions& options)
+      : drafts_(drafts), options_(options), readers_(drafts.buffers.size()), writers_(drafts.buffers.size()) {}
 
   void run() {
     std::vector<Draft>& steps = drafts_.steps;
@@ -195,13 +195,15 @@ class Merger {
         second = consumer.program;
         first = adopt(*second, load.index, producer.program, store->index, count);
       }
+      if (first && !second && options_.samples && producer.has_core())
+        second = adopt_sample(*first, store->index, consumer.program);
       if (!first || !second || !reads_only_its_own(*first, *second)) continue;
       Draft merged{producer.core, std::move(*first), producer.modules, false, {}, producer.loop, producer.phase};
       ProgramWriter(merged.program).append(second->code);
       if (!merged.has_core()) normalise_loops(merged.program);
       return merged;
     }
-    return pairs_ ? merge_by_pairs(producer, consumer, drafts_.buffers) : std::nullopt;
+    return options_.pairs ? merge_by_pairs(producer, consumer, drafts_.buffers) : std::nullopt;
   }
 
   // A reduction can take in a pointwise producer whose every element it reads once.
@@ -219,7 +221,7 @@ class Merger {
   }
 
   Drafts& drafts_;
-  bool pairs_;
+  FuseOptions options_;
   std::vector<std::set<int>> readers_, writers_;  // by position
   std::map<int, int> parts_;                      // how many of the first drafts wrote each buffer
   std::pair<int, int> section_;                   // a loop and a phase. No step moves out of its own, or across another
@@ -228,6 +230,6 @@ class Merger {
 
 }  // namespace
 
-void merge_steps(Drafts& drafts, const FuseOptions& options) { Merger(drafts, options.pairs).run(); }
+void merge_steps(Drafts& drafts, const FuseOptions& options) { Merger(drafts, options).run(); }
 
 }  // namespace cupola

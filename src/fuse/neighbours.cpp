@@ -1,14 +1,19 @@
 // What the joins of a product with the step after it have in common.
-#include "fuse/program.hpp"
 #include "fuse/stages.hpp"
 
 namespace cupola {
 
 std::optional<int> only_result(const Draft& product) {
-  const Instruction* store = only_store(product.program);
   const Shape& loops = product.program.loops;
-  if (store == nullptr || store->index != dot(axes_of(loops), dense_strides(loops))) return std::nullopt;
-  return store->slot;
+  std::optional<int> result;
+  for (const Instruction& here : product.program.code) {
+    const bool is_store = here.code == Instruction::Code::Store;
+    if (!here.has_effect() || (is_store && here.args[1] >= 0 && result)) continue;
+    if (!is_store || result || here.args[1] >= 0 || here.index != dot(axes_of(loops), dense_strides(loops)))
+      return std::nullopt;
+    result = here.slot;
+  }
+  return result;
 }
 
 void join_neighbours(Drafts& drafts, Join join, const JoinRule& rule) {

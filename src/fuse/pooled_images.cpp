@@ -29,7 +29,8 @@ std::optional<int> convolved_image(const Draft& step, const std::vector<Buffer>&
     return std::nullopt;
   }
   const std::optional<int> result = only_result(step);
-  if (!result || buffers[*result].kind != Buffer::Kind::Temporary) return std::nullopt;
+  if (!result || only_store(step.program) == nullptr || buffers[*result].kind != Buffer::Kind::Temporary)
+    return std::nullopt;
   const DType stored = buffers[*result].dtype;
   const bool fits = stored == weights.dtype || (is_quantised(stored) && saturates(step.program));
   return fits ? result : std::nullopt;

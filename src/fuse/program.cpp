@@ -148,6 +148,32 @@ const Instruction* only_store(const Program& program) {
   return store.code == Code::Store && store.args[1] < 0 ? &store : nullptr;
 }
 
+bool updates_in_place(const Group& group, int written_slot, int read_slot) {
+  const std::vector<Instruction>& code = group.program.code;
+  const Shape& loops = group.program.loops;
+  const std::vector<const Operand*> operands = operands_of(group.core);
+  const auto has_one_use = [&](int slot) {
+    return std::ranges::count(code, slot, &Instruction::slot) == 1 &&
+           std::ranges::count(operands, slot, &Operand::slot) == 0;
+  };
+  if (!has_one_use(written_slot) || !has_one_use(read_slot)) return false;
+  const auto load = std::ranges::find(code, read_slot, &Instruction::slot);
+  const auto store = std::ranges::find(code, written_slot, &Instruction::slot);
+  if (load->code != Code::Load || store->code != Code::Store || store->args[1] >= 0 || load->index != store->index ||
+      store->index != dot(axes_of(loops), dense_strides(loops))) {
+    return false;
+  }
+  // A store that needs the loaded value itself cannot come before the load.
+  std::vector<bool> needs_load(code.size());
+  needs_load[load - code.begin()] = true;
+  for (auto here = load + 1; here <= store; ++here) {
+    needs_load[here - code.begin()] = here->code != Code::Reduce && std::ranges::any_of(here->args, [&](int arg) {
+                                        return arg >= 0 && needs_load[arg];
+                                      });
+  }
+  return needs_load[store - code.begin()];
+}
+
 Group as_epilogue(Group stage, const Shape& loops, std::span<const Expr> axes,
                   const std::function<bool(const Instruction&)>& is_replaced) {
   *std::ranges::find_if(stage.program.code, is_replaced) = {.code = Code::Accumulator};

@@ -52,6 +52,8 @@ std::vector<Group> stages_of(const Group& group);
 
 // Whether the slot only passes between the group's stages.
 bool is_scratch(const Group& group, int slot);
+// Whether the group uses `read_slot` only to compute the same element of `written_slot`, so that the two may be one.
+bool updates_in_place(const Group& group, int written_slot, int read_slot);
 // A stage as the epilogue of a product with these rows and columns, whose accumulator replaces one instruction.
 Group as_epilogue(Group stage, const Shape& loops, std::span<const Expr> axes,
                   const std::function<bool(const Instruction&)>& is_replaced);

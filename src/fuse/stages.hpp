@@ -46,6 +46,8 @@ void merge_steps(Drafts& drafts, const FuseOptions& options);
 // The host's access must visit each of the buffer's `count` elements once, leaving its inner axes aside or not.
 std::optional<Program> adopt(const Program& host, const Expr& host_index, Program guest, const Expr& guest_index,
                              const Expr& count);
+// The same for a step that only copies some rows of what a product stores at `position`. Its store gets a condition.
+std::optional<Program> adopt_sample(const Program& product, const Expr& position, const Program& copy);
 // Joins a matmul with a step that reads its columns two at a time.
 std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer, const std::vector<Buffer>& buffers);
 
@@ -65,7 +67,7 @@ void join_chains(Drafts& drafts, Sizes hints);
 void join_recurrences(Drafts& drafts, Sizes hints);
 void form_waves(Drafts& drafts, Sizes hints);
 
-// The buffer that a product fills in order, where that is all that it does.
+// The buffer that a product fills in order, where all else that it does is to store a sample.
 std::optional<int> only_result(const Draft& product);
 // Joins each two neighbours for which `rule` gives the form that the second then takes. The first has an only_result.
 using JoinRule = std::function<std::optional<Draft>(Draft& first, const Draft& second)>;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <mutex>
 #include <utility>
 
 #include "ir/error.hpp"
 #include "plan/caches.hpp"
+#include "plan/roofline.hpp"
 #include "plan/samples.hpp"
 #include "plan/stage.hpp"
 #include "platform/log.hpp"
@@ -178,6 +180,12 @@ std::string module_of(const Contest& contest, const Schedule& schedule) {
 
 }  // namespace
 
+// What a further tactic gains falls about as the square of its rank, so builds go by the root of a group's time.
+bool Contest::is_worth_building(const Tactic& tactic) const {
+  constexpr double kRanksForTheWhole = 40;
+  return !tactic.long_shot || tactic.rank < kRanksForTheWhole * std::sqrt(share);
+}
+
 bool Contest::build(Candidate& candidate, Sizes sizes, size_t workspace_limit) const {
   if (candidate.kernel || !candidate.failure.empty()) return candidate.kernel != nullptr;
   const Stopwatch stopwatch;
@@ -217,6 +225,18 @@ void Contest::drop(Candidate& candidate, const std::exception& error) const {
   if (ours && (ours->kind() == ErrorKind::Unsupported || ours->kind() == ErrorKind::Unavailable)) return;
   log(LogLevel::Warning,
       fmt::format("tactic {} is not used for {}: {}", candidate.tactic.name, describe(*group), candidate.failure));
+}
+
+void share_out(std::span<Contest> contests, Sizes hints) {
+  // What a large GPU does in the least time that a kernel takes.
+  constexpr double kFlops = 1e9, kBytes = 5e6;
+  double total = 0;
+  for (Contest& contest : contests) {
+    const Work work = work_of(*contest.group, hints);
+    contest.share = static_cast<double>(contest.steps.size()) * (1 + work.flops / kFlops + work.bytes / kBytes);
+    total += contest.share;
+  }
+  for (Contest& contest : contests) contest.share /= total;
 }
 
 std::string cache_key(const Contest& contest, const Backend& backend, Sizes hints, const PlanOptions& options) {

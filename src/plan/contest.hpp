@@ -14,8 +14,6 @@
 namespace cupola {
 
 constexpr std::string_view kTuningSection = "tuning";  // of the cache
-// A group that this many steps have is worth its long shots.
-constexpr size_t kManyRepeats = 6;
 
 struct Candidate {
   Tactic tactic;
@@ -34,7 +32,9 @@ struct Contest {
   int winner = -1;
   int timings = 1;     // of each candidate, whose mean counts
   bool tuned = false;  // its candidates were checked and timed just now
+  double share = 0;    // of the whole plan's time, as estimated by share_out
 
+  bool is_worth_building(const Tactic& tactic) const;
   // Whether the candidate has a kernel now. `sizes` are those that its tactic was offered for.
   bool build(Candidate& candidate, Sizes sizes, size_t workspace_limit) const;
   // Throws unless the first candidate was built.
@@ -45,6 +45,7 @@ struct Contest {
   void drop(Candidate& candidate, const std::exception& error) const;
 };
 
+void share_out(std::span<Contest> contests, Sizes hints);
 // It names the tactics too, so that a new one gets its chance.
 std::string cache_key(const Contest& contest, const Backend& backend, Sizes hints, const PlanOptions& options);
 // One line for the log.

@@ -39,6 +39,7 @@ std::vector<Contest> list_contests(const Schedule& schedule, Backend& backend, S
     }
     contests[entry->second].steps.push_back(id);
   }
+  share_out(contests, hints);
   return contests;
 }
 
@@ -65,8 +66,7 @@ class Tuner {
       contest.winner = -1;
       const int jobs = needs_trials(contest) ? static_cast<int>(contest.candidates.size()) : 0;
       for (int id = 0; id < jobs; ++id) {
-        if (!contest.candidates[id].tactic.long_shot || contest.steps.size() >= kManyRepeats)
-          entrants.push_back({&contest, id});
+        if (contest.is_worth_building(contest.candidates[id].tactic)) entrants.push_back({&contest, id});
       }
       if (jobs == 0) entrants.push_back({&contest, kWithoutTrials});
     }

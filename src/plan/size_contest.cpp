@@ -22,6 +22,7 @@ constexpr double kPlacesPerDoubling = 4;
 // A library's first call at each size is slow, so it must win by a margin, and is seldom tried beyond its first choice.
 constexpr double kLibraryMargin = 1.1;
 constexpr int kPlacesPerLibraryRank = 6;
+constexpr int kRanksForAProfile = 8;
 // A second copy of the weights must save this much at some point.
 constexpr double kGainForACopy = 1.2;
 constexpr double kAskedWeight = 4, kWorstSlowdown = 4;
@@ -123,8 +124,9 @@ bool SizeContest::enter(std::vector<TuningPoint> points, Backend& backend) {
     for (Tactic& tactic : backend.tactics(*pool_.group, round.point.sizes)) {
       if (tactic.reference_only) continue;
       const int rank = tactic.rank * (tactic.prepares_each_size ? kPlacesPerLibraryRank : 1);
-      // Sizes that were asked for get the same care as a static engine, which leaves out only long shots.
-      const bool is_wanted = !tactic.long_shot || (rounds_.size() == 1 && pool_.steps.size() >= kManyRepeats);
+      // The optimal sizes get the same care as a static engine, and the others that were asked for nearly so.
+      const bool is_wanted = pool_.is_worth_building(tactic) &&
+                             (rounds_.size() == 1 || !tactic.long_shot || tactic.rank < kRanksForAProfile);
       const size_t place = add(std::move(tactic), round.point.sizes);
       round.standing[place] = rank;
       if (round.point.asked && is_wanted) round.entrants.push_back(place);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "backends/cpu/tile_program.hpp"
+#include "fuse/program.hpp"
 
 namespace cupola::cpu {
 namespace {
@@ -79,19 +80,11 @@ class LoopKernel final : public CpuKernel {
 
   // Where each iteration ends by storing what it computed from that same element, and no other iteration has it.
   bool may_overwrite(int written_slot, int read_slot) const override {
-    using Code = Instruction::Code;
     const Program& program = group_.program;
-    if (program.outer < program.rank() || program.code.empty()) return false;
-    const Instruction& store = program.code.back();
-    if (store.code != Code::Store || store.slot != written_slot || store.args[1] >= 0 ||
-        group_.slots[written_slot].dtype != DType::F32 || program.code[store.args[0]].code != Code::Apply ||
-        store.index != dot(axes_of(program.loops), dense_strides(program.loops))) {
-      return false;
-    }
-    return read_slot != written_slot &&
-           std::all_of(program.code.begin(), program.code.end() - 1, [&](const Instruction& each) {
-             return !each.has_effect() && (each.slot != read_slot || each.index == store.index);
-           });
+    const Instruction* store = only_store(program);
+    return program.outer == program.rank() && store != nullptr && group_.slots[written_slot].dtype == DType::F32 &&
+           program.code[store->args[0]].code == Instruction::Code::Apply &&
+           updates_in_place(group_, written_slot, read_slot);
   }
 
  private:

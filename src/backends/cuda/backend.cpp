@@ -23,6 +23,10 @@ class BuiltKernel final : public CudaKernel {
 
   size_t workspace_bytes(Sizes sizes) const override { return kernel_->workspace_bytes(sizes); }
   std::optional<Packing> packing(int slot) const override { return kernel_->packing(slot); }
+  bool may_overwrite(int written_slot, int read_slot) const override {
+    return kernel_->may_overwrite(written_slot, read_slot);
+  }
+  bool needs_scratch() const override { return kernel_->needs_scratch(); }
   void enqueue(Launcher& launcher, const Call& call) const override { kernel_->enqueue(launcher, call); }
   bool is_capturable() const override { return kernel_->is_capturable(); }
   const std::vector<std::shared_ptr<const Binary>>& binaries() const { return binaries_; }

@@ -56,6 +56,10 @@ class ChainKernel final : public TemplateKernel {
         chain_(chain) {}
 
   bool needs_scratch() const override { return false; }
+  bool may_overwrite(int written_slot, int read_slot) const override {
+    return updates_in_place(group().before[0], written_slot, read_slot) &&
+           std::ranges::count(group().program.code, read_slot, &Instruction::slot) == 0;
+  }
 
   std::optional<Packing> packing(int slot) const override {
     if (slot == chain_.first.b.slot) return pack_for_registers(chain_.first_weights);
@@ -65,7 +69,8 @@ class ChainKernel final : public TemplateKernel {
 
  private:
   static std::string source(const Group& group, const Chain& chain, int warpgroups, int64_t ahead) {
-    const std::vector<Group> stages = stages_of(group);
+    std::vector<Group> stages = stages_of(group);
+    stages[0].slots = group.slots;
     const DType dtype = chain.first_weights.dtype;
     const std::string definitions =
         epilogue_source(stages[0], kWidth, "First", {chain.second.a.slot}) +
@@ -78,7 +83,6 @@ class ChainKernel final : public TemplateKernel {
         .constant("kColumns", chain.second_weights.columns)
         .constant("kWarpgroups", warpgroups)
         .constant("kAhead", ahead)
-        .constant("kStoresBetween", group.slots[chain.second.a.slot].written)
         .constant("kSharedBytes", chain.shared_bytes())
         .size("rows", chain.first.a.shape[1])
         .operand("input", chain.first.a)

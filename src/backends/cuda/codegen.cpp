@@ -127,7 +127,8 @@ std::string epilogue_source(const Group& group, int width, std::string_view name
     const Instruction& here = program[i];
     for (int lane = 0; here.code == Code::Accumulator && lane < lanes; ++lane)
       code.define(i, lane, fmt::format("sums[{}]", lane * together + here.index.constant()));
-    if (here.has_effect()) code.effect(i, 0, "inside");
+    const bool is_only_returned = std::ranges::count(returned, here.slot) > 0 && !group.slots[here.slot].written;
+    if (here.has_effect() && !is_only_returned) code.effect(i, 0, "inside");
   }
   std::string measured = "{}", stored;
   for (const int slot : returned) {

@@ -32,6 +32,7 @@ std::string size_source(const Expr& size);
 //     static Offset source_column(column);
 //   };
 // `finish` writes nothing unless `inside`, and gives what it stores in the slots `returned`, one after another.
+// It does not write those of them that the group says are not written.
 // Row and column must be in range. `width` is a power of two up to 16, and need not divide the number of columns.
 // Where the group has pairs, the columns are so counted that the two of a pair are neighbours; `source_column` gives
 // the product's own. In the same way a program with more accumulators takes `together` sums for each of its columns.

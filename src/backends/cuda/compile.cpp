@@ -19,7 +19,7 @@ namespace cupola::cuda {
 namespace {
 
 constexpr std::string_view kCacheSection = "kernels";
-// Raise it when the options in run_nvrtc change.
+// Raise it when an option in run_nvrtc changes the code.
 constexpr int kOptionsVersion = 1;
 
 thread_local CompileRecorder* recorder = nullptr;

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kMostStages = 24;
 constexpr int kWorkingRegisters = 40;  // of a consumer, beside its accumulators and early loads
+// With fewer to spare, what the epilogue reads for 16 columns at once would spill.
+constexpr int kRegistersForWide = 48;
 
 // The driver keeps a kibibyte for each block.
 int shared_limit(const Gpu& gpu, int blocks) { return (gpu.max_shared_bytes + 1024) / blocks - 1024; }
@@ -31,28 +33,33 @@ double bottleneck(std::initializer_list<double> cycles) {
   return std::pow(sum, 1.0 / 6);
 }
 
-// Clock cycles beyond a fixed start, in a chain of such kernels. The constants are a least-squares fit to 2,600
-// timings of 41 products on an H100; the best of the model's first eight was on average 2% behind the best of all.
+// Clock cycles beyond a fixed start, in a chain of such kernels. The constants are fitted to timings on an H100. Over
+// 466 products of 18 models, the best of the model's first five was on average 1% behind the best that was timed.
 double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) {
   const double rows = config.rows, columns = config.columns;
   const auto tiles = static_cast<double>(tiles_of(size, config));
-  // A cluster stays within a group of about 16 multiprocessors.
-  const int usable = config.cluster() > 2 ? gpu.multiprocessors / 16 * (16 / config.cluster() * config.cluster())
-                                          : gpu.multiprocessors;
+  // A cluster stays within one group of multiprocessors, and the groups differ in size, so large clusters leave some
+  // out.
+  const int cluster = config.cluster(), in_large_clusters = gpu.multiprocessors * 10 / 11;
+  const bool is_alone = config.resident_blocks(gpu) == 1;
+  int usable = cluster > 2 ? std::max(gpu.multiprocessors / 16, 1) * (16 / cluster * cluster) : gpu.multiprocessors;
+  if (cluster > 2 && is_alone) usable = std::min(usable, std::max(in_large_clusters / cluster, 1) * cluster);
   const double waves = std::ceil(tiles / usable), steps = static_cast<double>(divide_up(size.steps, config.split));
   const bool has_room = 2 * tiles <= gpu.multiprocessors;
-  const bool shares = !has_room && config.resident_blocks(gpu) > 1 && config.persistent_blocks == 0;
+  const bool shares = !has_room && !is_alone && config.persistent_blocks == 0;
   const bool starts_early = has_room || shares;
 
   const double preloaded = starts_early ? std::min(config.stages / steps, 1.0) / waves : 0;
-  const double depth = config.step_bytes / 128.0;
+  const double depth = config.taps * config.step_bytes / 128.0, loaded_rows = rows + config.halo_rows;
   const double tensor = depth * rows * columns / 35, shared = depth * rows * (64 + columns) / 80,
-               arriving = 1.5 * (rows + depth * columns * (1 - preloaded));
+               arriving = 1.5 * (loaded_rows + depth * columns * (1 - preloaded));
   const double refill = steps * waves > config.stages ? 540.0 / config.stages : 0;
   // Unless they are spread, two blocks of a kernel land on one multiprocessor while others have none.
-  const double crowding = shares && waves == 1 ? (config.spread ? 1.1 : 1.8) : 1;
-  const double l2 =
-      depth * tiles * steps * (rows / std::pow(config.column_blocks, 0.77) + columns / config.row_blocks) / 52;
+  double crowding = shares && waves == 1 ? (config.spread ? 1.1 : 1.8) : 1;
+  if (cluster > 2 && !is_alone && tiles > in_large_clusters) crowding *= 1.4;
+  const double l2 = depth * tiles * steps *
+                    (loaded_rows / config.taps / std::pow(config.column_blocks, 0.95) + columns / config.row_blocks) /
+                    40;
   const double products =
       bottleneck({waves * steps * crowding * bottleneck({tensor, shared, arriving, refill, 134}), l2});
 
@@ -61,20 +68,21 @@ double estimate(const Gpu& gpu, const GemmSize& size, const GemmConfig& config) 
   const double exchange = config.split > 1 ? 860 + rows * columns / 4.2 : 0;
   // The fit cannot tell alternating warpgroups apart, yet one of them is usually the best of a large product.
   return products + waves * epilogue * (config.alternate ? 0.8 : 1) + exchange + (starts_early ? 0 : 615) +
-         88 * (config.cluster() - 1);
+         88 * (cluster - 1);
 }
 
 struct Team {
   int rows, warpgroups;
   bool alternate;
+  int most_accumulators = 128;  // of a thread
 };
 constexpr std::array<Team, 8> kTeams = {{{64, 1, false},
                                          {128, 1, false},
                                          {128, 2, false},
-                                         {192, 3, false},
+                                         {192, 3, false, 96},
                                          {256, 2, false},
                                          {64, 2, true},
-                                         {128, 2, true},
+                                         {128, 2, true, 192},
                                          {256, 2, true}}};
 constexpr std::array kColumns = {16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 256};
 
@@ -106,12 +114,12 @@ void add_with_stages(const Gpu& gpu, const GemmSize& size, GemmConfig config, st
     const int64_t useful = persistent ? kMostStages : divide_up(size.steps, config.split);
     config.persistent_blocks = persistent ? blocks : 0;
     config.stages = 0;
-    const int fitting =
-        (shared_limit(gpu, blocks) - config.shared_bytes()) / ((config.rows + config.columns) * config.step_bytes);
+    const int fitting = (shared_limit(gpu, blocks) - config.shared_bytes()) / config.stage_bytes();
     config.stages = static_cast<int>(std::min<int64_t>({fitting, useful, kMostStages}));
     if (config.stages < std::min<int64_t>(useful, 3) || config.stages == previous_stages ||
         (config.alternate && !persistent))
       continue;
+    if (config.wide && config.spare_registers(gpu) < kRegistersForWide) continue;
     previous_stages = config.stages;
     configs.push_back(config);
     if (blocks == 2 && tiles <= gpu.multiprocessors && 2 * tiles > gpu.multiprocessors) {
@@ -130,9 +138,9 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
             team.rows,    columns, team.warpgroups, team.alternate, cluster.row_blocks, cluster.column_blocks,
             cluster.split};
         const int64_t row_tiles = divide_up(size.rows, team.rows), column_tiles = divide_up(size.columns, columns);
-        if (config.accumulators() > (team.warpgroups == 3 ? 96 : 128) || cluster.split > size.steps) continue;
+        if (config.accumulators() > team.most_accumulators || cluster.split > size.steps) continue;
         if (cluster.split > 1 && (size.gathers_moments || size.statistics_run > Statistics::kShortestRun)) continue;
-        if (size.groups > 1 && cluster.column_blocks > 1) continue;
+        if ((size.groups > 1 || size.taps > 1) && cluster.column_blocks > 1) continue;
         if (size.statistics_run > 0 && columns % size.statistics_run != 0) continue;
         if (column_tiles % cluster.column_blocks != 0 || (row_tiles % cluster.row_blocks != 0 && row_tiles < 16))
           continue;
@@ -140,6 +148,8 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
             (team.rows > 64 && row_tiles * team.rows > divide_up(size.rows, 64) * 80))
           continue;
         config.step_bytes = static_cast<int>(size.step_bytes);
+        config.taps = size.taps;
+        config.halo_rows = size.halo_rows;
         add_with_stages(gpu, size, config, configs);
         config.wide = size.stores_bytes && columns % 64 == 0 && cluster.split == 1 && size.groups == 1;
         if (config.wide) add_with_stages(gpu, size, config, configs);
@@ -152,21 +162,20 @@ std::vector<GemmConfig> legal_configs(const Gpu& gpu, const GemmSize& size) {
 }  // namespace
 
 std::string GemmConfig::name() const {
-  return fmt::format("hopper-{}x{}-{}{}-c{}x{}x{}-s{}-p{}{}{}", rows, columns, alternate ? 'a' : 'w', warpgroups,
+  return fmt::format("hopper-{}x{}-{}{}-c{}x{}x{}-s{}-p{}{}{}{}", rows, columns, alternate ? 'a' : 'w', warpgroups,
                      row_blocks, column_blocks, split, stages, persistent_blocks, spread ? "-spread" : "",
-                     wide ? "-wide" : "");
+                     wide ? "-wide" : "", taps > 1 ? "-halo" : "");
 }
 
 int GemmConfig::shared_bytes() const {
   const int unit_bytes = 32 * width() * 4, units = rows * columns * 4 / unit_bytes;
-  return stages * (rows + columns) * step_bytes + kBarrierBytes +
-         static_cast<int>(divide_up(units, split)) * (split - 1) * unit_bytes;
+  return stages * stage_bytes() + kBarrierBytes + static_cast<int>(divide_up(units, split)) * (split - 1) * unit_bytes;
 }
 
 int GemmConfig::claimed_registers() const {
   if (warpgroups == 1 || accumulators() <= 64) return 0;
   const int at_launch = register_limit(4 * (warpgroups + 1));
-  return (at_launch * (warpgroups + 1) - kProducerRegisters) / warpgroups / 8 * 8;
+  return (at_launch * (warpgroups + 1) - producer_registers()) / warpgroups / 8 * 8;
 }
 
 int GemmConfig::resident_blocks(const Gpu& gpu) const {
@@ -197,16 +206,19 @@ Grid GemmConfig::grid(const Gpu& gpu, int64_t problem_rows, int64_t problem_colu
           static_cast<unsigned>(cluster())};
 }
 
-std::vector<GemmConfig> promising_configs(const Gpu& gpu, const GemmSize& size, size_t count) {
+std::vector<GemmConfig> promising_configs(const Gpu& gpu, std::span<const GemmSize> forms, size_t count) {
   std::multimap<double, GemmConfig> ranked;
-  for (const GemmConfig& config : legal_configs(gpu, size)) ranked.emplace(estimate(gpu, size, config), config);
+  for (const GemmSize& size : forms) {
+    for (const GemmConfig& config : legal_configs(gpu, size)) ranked.emplace(estimate(gpu, size, config), config);
+  }
   // The model is rough, so each further config of one tile and kind goes to the back by a few percent.
   std::multimap<double, GemmConfig> varied;
   std::map<std::array<int, 4>, int> of_tile;
-  std::map<std::array<int, 4>, int> of_kind;
+  std::map<std::array<int, 5>, int> of_kind;
   for (const auto& [cycles, config] : ranked) {
     const int same_tile = of_tile[{config.rows, config.columns, config.alternate, config.split}]++;
-    const int same_kind = of_kind[{config.alternate, config.spread, config.split > 1, config.resident_blocks(gpu)}]++;
+    const int same_kind =
+        of_kind[{config.alternate, config.spread, config.split > 1, config.resident_blocks(gpu), config.taps}]++;
     varied.emplace(cycles * (1 + 0.04 * same_tile + 0.02 * same_kind), config);
   }
   std::vector<GemmConfig> best;

@@ -6,6 +6,7 @@
 #include "backends/cuda/product_source.hpp"
 #include "backends/cuda/scalar_code.hpp"
 #include "backends/cuda/tactics.hpp"
+#include "fuse/program.hpp"
 #include "ir/error.hpp"
 
 namespace cupola::cuda {
@@ -20,19 +21,47 @@ struct Product : Weights {
   int weight_slot;
   std::array<int64_t, 2> kernel = {1, 1};
   std::optional<ConvAttr> conv;
+  bool one_line = false;
   std::optional<NormAttr> norm;
   int moments_slot = -1, statistics_slot = -1;
   int64_t input_runs = 1;
 };
 
-// The limits are those of an im2col tensor map: of four axes, or of five where there are groups.
+// How the taps of a filter's row read one run of pixels, each starting a little further on. The run passes through the
+// padding between lines, and the rows of the product that start there are skipped.
+struct Halo {
+  ConvAttr window;  // gives the run, for a filter that is one tap wide
+  int64_t rows, skipped;
+  Expr product_rows;
+};
+
+std::optional<Halo> halo_of(const Group& group, const Product& product) {
+  const auto* core = std::get_if<ConvCore>(&group.core);
+  if (core == nullptr || core->attr.stride[1] != 1 || product.kernel[1] == 1) return std::nullopt;
+  ConvAttr window = core->attr;
+  const int64_t reach = (product.kernel[1] - 1) * window.dilation[1];
+  // A line's padding also ends the line before it.
+  const int64_t shared = std::min(window.pad_before[1], window.pad_after[1]);
+  if (shared > reach) return std::nullopt;
+  window.pad_after[1] -= shared;
+  const Shape& output = core->output;
+  return Halo{window, round_up(reach, 1024 / product.step_bytes), reach - shared,
+              output[0] * output[1] * (output[2] + reach - shared)};
+}
+
+// As a 1-D convolution is. Its groups then need no fifth axis in the map, which would shorten its reach.
+bool is_one_line(const ConvCore& core) {
+  return core.x.shape[1] == 1 && core.output[1] == 1 && core.weight.shape[1] == 1 && core.attr.pad_before[0] == 0;
+}
+
+// The limits are those of an im2col tensor map of four axes, or of five.
 bool fits_tap_map(const ConvCore& core, DType dtype) {
   const ConvAttr& conv = core.attr;
   if (conv.stride.size() != 2) return false;
   const bool aligned = core.weight.shape[3].constant() * size_of(dtype) % 16 == 0 &&
                        core.weight.shape[0].constant() / conv.groups % 8 == 0;
   if (conv.groups > 1 && !aligned) return false;
-  const int64_t furthest = conv.groups > 1 ? 15 : 127;
+  const int64_t furthest = conv.groups > 1 && !is_one_line(core) ? 15 : 127;
   for (size_t axis = 0; axis < 2; ++axis) {
     const int64_t reach = (core.weight.shape[axis + 1].constant() - 1) * conv.dilation[axis];
     if (conv.stride[axis] > 8 || std::max({reach, conv.pad_before[axis], conv.pad_after[axis]}) > furthest)
@@ -65,6 +94,7 @@ std::optional<Product> product_of(const Group& group) {
     product.taps = product.kernel[0] * product.kernel[1];
     product.conv = conv->attr;
     product.groups = conv->attr.groups;
+    product.one_line = is_one_line(*conv);
   }
   if (norm != nullptr) {
     if (product.channels % 8 != 0) return std::nullopt;
@@ -77,7 +107,8 @@ std::optional<Product> product_of(const Group& group) {
   return product;
 }
 
-std::string gemm_source(const Gpu& gpu, const Group& group, const Product& product, const GemmConfig& config) {
+std::string gemm_source(const Gpu& gpu, const Group& group, const Product& product, const GemmConfig& config,
+                        const std::optional<Halo>& halo) {
   ProductSource source(group, product, product.weight_slot, config.width(), std::get_if<ConvCore>(&group.core));
   source.constant("kTileRows", config.rows);
   source.constant("kTileColumns", config.columns);
@@ -92,19 +123,25 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   source.constant("kThreads", config.threads());
   source.constant("kResidentBlocks", config.resident_blocks(gpu));
   source.constant("kClaimedRegisters", config.claimed_registers());
-  source.constant("kProducerRegisters", GemmConfig::kProducerRegisters);
+  source.constant("kProducerRegisters", config.producer_registers());
   source.constant("kSpareRegisters", config.spare_registers(gpu));
   source.constant("kBarrierBytes", GemmConfig::kBarrierBytes);
 
   const Expr& rows = group.program.loops[0];
   constexpr int64_t kWeightsThatStayInL2 = int64_t{12} << 20;
   source.constant("kBand", product.steps() * product.columns * product.step_bytes > kWeightsThatStayInL2 ? 8 : 1);
-  source.constant("kWholeRows", exact_div(rows, int64_t{config.rows} * config.row_blocks) ? 1 : 0);
-  source.constant("kSteps", product.steps());
+  const bool has_whole_tiles = exact_div(rows, int64_t{config.rows} * config.row_blocks).has_value();
+  source.size("tiled_rows", halo ? halo->product_rows : rows);
+  source.constant("kWholeRows", has_whole_tiles && !halo);
+  source.constant("kSkipped", halo ? halo->skipped : 0);
+  source.constant("kHaloRows", config.halo_rows);
+  source.constant("kTaps", config.taps);
+  source.constant("kSteps", product.steps() / config.taps);
   source.constant("kStepBytes", product.step_bytes);
   source.constant("kStepElements", product.step_elements());
   source.constant("kStepsPerTap", product.steps_per_tap());
   source.constant("kConvGroups", product.groups);
+  source.constant("kGroupsOfLines", product.groups > 1 && product.one_line);
   source.constant("kTiledColumns", product.tiled_columns());
   source.constant("kIsConv", product.conv ? 1 : 0);
 
@@ -138,20 +175,31 @@ class GemmKernel final : public CudaKernel {
         group_(group),
         product_(product),
         config_(config),
-        function_(compile(gpu, gemm_source(gpu, group, product, config), "gemm",
+        halo_(config.taps > 1 ? halo_of(group, product) : std::nullopt),
+        function_(compile(gpu, gemm_source(gpu, group, product, config, halo_), "gemm",
                           static_cast<int>(config.grid(gpu, 1, 1).shared_bytes))) {}
 
   std::optional<Packing> packing(int slot) const override {
     return slot == product_.weight_slot ? std::optional(pack_weights(product_, config_.width())) : std::nullopt;
   }
 
+  bool may_overwrite(int written_slot, int read_slot) const override {
+    return updates_in_place(group_, written_slot, read_slot);
+  }
+
   void enqueue(Launcher& launcher, const Call& call) const override {
-    const int64_t rows = checked_rows(group_, call.sizes);
+    const int64_t rows = checked_rows(halo_ ? halo_->product_rows : group_.program.loops[0], call.sizes);
     const MappedOperand input = map_operand(group_, product_.input, call);
-    const int share = config_.rows / config_.column_blocks;
+    const int share = config_.rows / config_.column_blocks + config_.halo_rows;
     const std::array box = {static_cast<cuuint32_t>(product_.step_elements()), static_cast<cuuint32_t>(share)};
     Arguments arguments;
-    arguments.add(product_.conv ? tap_map(input, *product_.conv, product_.kernel, box) : box_map(input, box));
+    if (halo_) {
+      arguments.add(tap_map(input, halo_->window, {product_.kernel[0], 1}, box, product_.one_line));
+    } else if (product_.conv) {
+      arguments.add(tap_map(input, *product_.conv, product_.kernel, box, product_.one_line));
+    } else {
+      arguments.add(box_map(input, box));
+    }
     add_operands(arguments, group_, launcher, call);
     arguments.add(call.upcoming.data());
     arguments.add(static_cast<uint32_t>(call.upcoming.size() / 16 * 16));
@@ -163,6 +211,7 @@ class GemmKernel final : public CudaKernel {
   Group group_;
   Product product_;
   GemmConfig config_;
+  std::optional<Halo> halo_;
   std::shared_ptr<const Function> function_;
 };
 
@@ -187,7 +236,8 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
   const auto stores_bytes = [&](const Instruction& here) {
     return !here.writes() || size_of(group.slots[here.slot].dtype) <= results;
   };
-  const GemmSize size{std::max<int64_t>(evaluate(group.program.loops[0], problem.hints), 1),
+  const auto at_hints = [&](const Expr& rows) { return std::max<int64_t>(evaluate(rows, problem.hints), 1); };
+  const GemmSize size{at_hints(group.program.loops[0]),
                       product->groups,
                       product->columns / product->groups,
                       product->steps(),
@@ -196,9 +246,17 @@ void add_hopper_gemm_tactics(const Problem& problem, std::vector<Tactic>& tactic
                       product->norm && product->statistics_slot < 0,
                       std::ranges::all_of(group.program.code, stores_bytes),
                       group.statistics ? group.statistics->run : 0};
-  constexpr size_t kAlwaysTimed = 8, kWithLongShots = 24;
+  std::vector forms = {size};
+  if (const std::optional<Halo> halo = halo_of(group, *product)) {
+    GemmSize& form = forms.emplace_back(size);
+    form.rows = at_hints(halo->product_rows);
+    form.taps = static_cast<int>(product->kernel[1]);
+    form.halo_rows = static_cast<int>(halo->rows);
+    form.steps /= form.taps;
+  }
+  constexpr size_t kAlwaysTimed = 3, kWithLongShots = 24;
   size_t rank = 0;
-  for (const GemmConfig& config : promising_configs(problem.gpu, size, kWithLongShots)) {
+  for (const GemmConfig& config : promising_configs(problem.gpu, forms, kWithLongShots)) {
     const auto build = [gpu = problem.gpu, &group, product, config] {
       Product tiled = *product;
       if (tiled.groups > 1) tiled.group_unit = config.columns;

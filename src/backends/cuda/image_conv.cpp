@@ -92,7 +92,7 @@ class ImageConvKernel final : public CudaKernel {
   }
 
   void enqueue(Launcher& launcher, const Call& call) const override {
-    checked_rows(convolution_of(group_), call.sizes);
+    checked_rows(convolution_of(group_).program.loops[0], call.sizes);
     const int64_t blocks = std::min(evaluate(tiles_, call.sizes), most_blocks_);
     Arguments arguments;
     add_operands(arguments, convolution_of(group_), launcher, call);

@@ -1,6 +1,7 @@
 #include "backends/cuda/loop_source.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 #include "backends/cuda/codegen.hpp"
 #include "backends/cuda/scalar_code.hpp"
@@ -31,15 +32,17 @@ class LoopWriter {
   }
 
   std::string write() {
-    find_position();
-    if (mapping_.resident_blocks == 0) fetch_early(true);
-    if (mapping_.blocks > 1) code_.line("cluster_sync();");
-    code_.line("wait_for_previous_after(any_address(p) | u64(outer));");
-    fetch_early(false);
+    find_sharer();
+    if (mapping_.streams) {
+      begin_turns();
+    } else {
+      begin_only_turn();
+    }
     int stages = 0;
     for (const Placement& placement : placements_) stages = std::max(stages, placement.stage);
     for (int stage = 1; stage <= stages; ++stage) reduce_stage(stage);
     write_effects();
+    if (mapping_.streams) code_.line("}");
     return fmt::format(
         "{}{}extern \"C\" __global__ void __launch_bounds__({}{}) loops(const Operands p) {{\n{}}}\n",
         operands_source(group_), mapping_.blocks > 1 ? "#include \"cluster_reduce.cuh\"\n" : "", mapping_.threads,
@@ -67,20 +70,15 @@ class LoopWriter {
     }
   }
 
-  // Threads past the end repeat the last position and write nothing, so that all reach the same barriers.
-  void find_position() {
-    const int positions = mapping_.threads / mapping_.sharers;
+  int positions() const { return mapping_.threads / mapping_.sharers; }
+  Expr outer_count() const { return element_count(std::span(loops_).first(program_.outer)); }
+
+  void find_sharer() {
     const bool adjacent = mapping_.sharers_adjacent;
-    const std::string count = size_source(element_count(std::span(loops_).first(program_.outer)));
     code_.line("let_next_start();");
     code_.line(fmt::format("const int own_sharer = threadIdx.x / {} % {}, position = threadIdx.x / {} % {};",
-                           adjacent ? 1 : positions, mapping_.sharers, adjacent ? mapping_.sharers : 1, positions));
+                           adjacent ? 1 : positions(), mapping_.sharers, adjacent ? mapping_.sharers : 1, positions()));
     code_.line(fmt::format("const int sharer = blockIdx.x % {} * {} + own_sharer;", mapping_.blocks, mapping_.sharers));
-    code_.line(
-        fmt::format("const Offset wanted = Offset(in_order(p, blockIdx.x / {0}, gridDim.x / {0})) * {1} + position;",
-                    mapping_.blocks, positions));
-    code_.line(fmt::format("const bool live = wanted < {0};\n  const Offset outer = live ? wanted : {0} - 1;", count));
-    define_axes("outer", 0, program_.outer, 0);
     for (int copy = 0; held_ && copy < copies_; ++copy) {
       const int first = copy * mapping_.all_sharers();
       const bool always = provably_less_equal(first + mapping_.all_sharers(), inner_count_);
@@ -91,14 +89,62 @@ class LoopWriter {
     }
   }
 
+  // Threads past the end repeat the last position and write nothing, so that all reach the same barriers.
+  void find_position(const std::string& turn, const std::string& turns) {
+    code_.line(
+        fmt::format("const Offset wanted = Offset(in_order(p, {}, {})) * {} + position;", turn, turns, positions()));
+    code_.line(fmt::format("const bool live = wanted < {0};\n  const Offset outer = live ? wanted : {0} - 1;",
+                           size_source(outer_count())));
+    define_axes("outer", 0, program_.outer, 0);
+  }
+
+  bool reads_a_constant(int load) const { return group_.slots[program_.code[load].slot].constant; }
+
   // All loads go out together, ahead of the stores that the compiler must assume they alias.
-  void fetch_early(bool constants) {
+  std::vector<ScalarCode::Fetched> fetch_early(const std::function<bool(int load)>& is_wanted) {
+    std::vector<ScalarCode::Fetched> fetched;
     for (const int load : instructions([&](int i, const Instruction&instruction) {
-           return instruction.code == Code::Load && group_.slots[instruction.slot].constant == constants &&
-                  !depends_on(instruction.index, Atom::Kind::Value) && (held_ || !code_.is_inner(i));
+           return instruction.code == Code::Load && is_wanted(i) && !depends_on(instruction.index, Atom::Kind::Value) &&
+                  (held_ || !code_.is_inner(i));
          })) {
-      for (int copy = 0; copy < copies_; ++copy) code_.fetch(load, copy);
+      for (int copy = 0; copy < copies_; ++copy)
+        std::ranges::move(code_.fetch(load, copy), std::back_inserter(fetched));
     }
+    return fetched;
+  }
+
+  void begin_only_turn() {
+    find_position(fmt::format("blockIdx.x / {}", mapping_.blocks), fmt::format("gridDim.x / {}", mapping_.blocks));
+    if (mapping_.resident_blocks == 0) fetch_early([&](int load) { return reads_a_constant(load); });
+    if (mapping_.blocks > 1) code_.line("cluster_sync();");
+    code_.line("wait_for_previous_after(any_address(p) | u64(outer));");
+    fetch_early([&](int load) { return !reads_a_constant(load); });
+  }
+
+  // Opens a loop over this block's turns.
+  void begin_turns() {
+    const uint32_t outer_axes = (1U << program_.outer) - 1;
+    fetch_early([&](int load) { return reads_a_constant(load) && (placements_[load].axes & outer_axes) == 0; });
+    code_.line(fmt::format("const u32 turns = {};", size_source(ceil_div(outer_count(), positions()))));
+    code_.line("const auto read = [&](u32 turn) {");
+    find_position("min(turn, turns - 1)", "turns");
+    std::string members, names, unpacking;
+    for (const ScalarCode::Fetched& fetched : fetch_early([](int /*load*/) { return true; })) {
+      members += fmt::format(" {} {};", fetched.type, fetched.name);
+      names += fetched.name + ", ";
+      unpacking += fmt::format(" const auto {0} = next.{0};", fetched.name);
+    }
+    code_.line(fmt::format(R"(struct Read {{{} }};
+  return Read{{{}}};
+  }};
+  wait_for_previous();
+  auto next = read(blockIdx.x);
+#pragma unroll 1
+  for (u32 turn = blockIdx.x; turn < turns; turn += gridDim.x) {{
+ {}
+  next = read(turn + gridDim.x);)",
+                           members, names, unpacking));
+    find_position("turn", "turns");
   }
 
   // Writes what `instruction` needs from outside the inner loop, so that it stays in scope after it.
@@ -165,11 +211,10 @@ class LoopWriter {
       }
       code_.line(fmt::format("{} r{}[] = {{{}}};", type_name(program_.code[i].type), i, parts));
       code_.line(fmt::format("across_threads<{}, {}, {}>(r{}, {});", mapping_.sharers,
-                             mapping_.sharers_adjacent ? 1 : mapping_.threads / mapping_.sharers, mapping_.threads, i,
-                             combiner(op)));
+                             mapping_.sharers_adjacent ? 1 : positions(), mapping_.threads, i, combiner(op)));
       if (mapping_.blocks == 1) continue;
       code_.line(fmt::format("across_blocks<{0}, {1}, {2}>(r{0}, position, own_sharer, {3});", i, mapping_.blocks,
-                             mapping_.threads / mapping_.sharers, combiner(op)));
+                             positions(), combiner(op)));
     }
   }
 

@@ -19,6 +19,8 @@ struct LoopMapping {
   int blocks = 1;          // of a cluster, whose sharers all share the same positions
   // Unless this is 0, so many blocks must fit a multiprocessor, and constants are read only when they are needed.
   int resident_blocks = 0;
+  // Blocks stay, keep their constants, and ask for the next positions' memory before they work on the present ones.
+  bool streams = false;
 
   int all_sharers() const { return sharers * blocks; }
   // The extents of the loops, with the vector axis counted in vectors.
@@ -26,6 +28,7 @@ struct LoopMapping {
 };
 
 // Defines the kernel "loops", which takes an Operands, for ceil(outer positions * sharers / threads) clusters.
+// Where the mapping streams, fewer will do.
 std::string loop_source(const Group& group, const LoopMapping& mapping);
 
 }  // namespace cupola::cuda

@@ -21,6 +21,11 @@ class LoopKernel final : public CudaKernel {
     const Shape loops = mapping.loops_of(group_.program);
     blocks_ = ceil_div(element_count(std::span(loops).first(group_.program.outer)), mapping.threads / mapping.sharers) *
               mapping.blocks;
+    if (mapping.streams) blocks_ = min(blocks_, gpu.multiprocessors * mapping.resident_blocks);
+  }
+
+  bool may_overwrite(int written_slot, int read_slot) const override {
+    return updates_in_place(group_, written_slot, read_slot);
   }
 
   void enqueue(Launcher& launcher, const Call& call) const override {
@@ -38,7 +43,8 @@ class LoopKernel final : public CudaKernel {
 };
 
 constexpr int64_t kMostLanes = 32;
-constexpr int64_t kLeastForACluster = 4096;  // vectors
+constexpr int64_t kMostStreamedElements = 32;  // of a row, in one thread
+constexpr int64_t kLeastForACluster = 4096;    // vectors
 
 int power_of_two(int64_t at_least, int most) {
   return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(at_least, 1, most))));
@@ -119,6 +125,13 @@ std::vector<LoopMapping> mappings_for(const Gpu& gpu, const Group& group, Sizes 
       mappings.push_back(mappings[0]);
       mappings.back().resident_blocks = resident_blocks;
     }
+    if (mappings[0].sharers <= 128 && base.width * inner <= kMostStreamedElements * mappings[0].sharers) {
+      LoopMapping streaming = mappings[0];
+      streaming.threads = 128;
+      streaming.resident_blocks = 4;
+      streaming.streams = true;
+      mappings.push_back(streaming);
+    }
   }
   // A few long reductions, such as a group norm's, would leave most multiprocessors idle.
   const int positions = base.sharers_adjacent ? 1 : power_of_two(outer, 4);
@@ -145,6 +158,7 @@ void add_loop_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
     std::string name = fmt::format("loop-{}x{}/{}", mapping.threads, mapping.width, mapping.sharers);
     if (mapping.blocks > 1) name += fmt::format("-c{}", mapping.blocks);
     if (mapping.resident_blocks > 0) name += fmt::format("-r{}", mapping.resident_blocks);
+    if (mapping.streams) name += "-streams";
     const auto build = [gpu = problem.gpu, group, mapping] {
       return std::make_shared<LoopKernel>(gpu, *group, mapping);
     };

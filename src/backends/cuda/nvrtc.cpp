@@ -33,7 +33,7 @@ struct Nvrtc {
   CUPOLA_NVRTC_FUNCTIONS(CUPOLA_DECLARE_FUNCTION)
   LibraryInfo info;
   std::vector<int> archs;  // ascending
-  bool has_cache = false;
+  std::pair<int, int> version;
 
   void check(nvrtcResult status, std::string_view what) const {
     if (status != NVRTC_SUCCESS) fail(ErrorKind::Device, "{} failed: {}", what, nvrtcGetErrorString(status));
@@ -48,7 +48,7 @@ Nvrtc open_nvrtc() {
   int minor = 0;
   api.check(api.nvrtcVersion(&major, &minor), "nvrtcVersion");
   api.info = {fmt::format("{}.{}", major, minor), to_utf8(library.path())};
-  api.has_cache = std::pair(major, minor) >= std::pair(12, 9);
+  api.version = {major, minor};
   // NVRTC asks the system for this by name, which fails outside the system's folders unless it is loaded already.
   open_companion(library, nvrtc_builtins_spec(major, minor));
 
@@ -91,7 +91,9 @@ std::string run_nvrtc(const std::string& source, const std::string& entry, int a
   std::vector<const char*> options = {target.c_str(), "--std=c++20", "--device-as-default-execution-space",
                                       "--diag-suppress=177"};
   // Its own cache would only repeat ours.
-  if (api.has_cache) options.push_back("--no-cache");
+  if (api.version >= std::pair(12, 9)) options.push_back("--no-cache");
+  // Threads take turns at its parser, which then has fewer built-in declarations to read.
+  if (api.version >= std::pair(12, 4)) options.push_back("--minimal");
 
   std::vector<const char*> names;
   std::vector<const char*> texts;

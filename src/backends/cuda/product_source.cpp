@@ -37,8 +37,8 @@ void ProductSource::size(std::string_view name, const Expr& value) {
   text += fmt::format("INLINE int {}(const Operands& p) {{ return {}; }}\n", name, size_source(value));
 }
 
-int64_t checked_rows(const Group& group, Sizes sizes) {
-  const int64_t rows = evaluate(group.program.loops[0], sizes);
+int64_t checked_rows(const Expr& count, Sizes sizes) {
+  const int64_t rows = evaluate(count, sizes);
   if (rows > INT32_MAX / 2) fail(ErrorKind::Unsupported, "a product of {} rows is too large for one call", rows);
   return rows;
 }

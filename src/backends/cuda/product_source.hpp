@@ -21,6 +21,6 @@ struct ProductSource {
 };
 
 // These kernels count rows in 32 bits.
-int64_t checked_rows(const Group& group, Sizes sizes);
+int64_t checked_rows(const Expr& count, Sizes sizes);
 
 }  // namespace cupola::cuda

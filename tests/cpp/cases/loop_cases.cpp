@@ -209,6 +209,13 @@ void add_reduction_cases(Cases& cases) {
     m.output(layer_norm(m, m.input(F16, {m.size({197, 1, 2000}), 384}), 1));
     m.output(layer_norm(m, m.input(F16, {2, 48, 225}), 1));
   });
+  cases.add("reduce_many_rows", [](Model& m) {
+    const Shape shape = {m.size({4301, 1, 530}), 520};
+    const Value sum = m.input(F16, shape) + m.input(F16, shape);
+    m.output(sum);
+    m.output(layer_norm(m, sum, 1));
+    m.output(layer_norm(m, m.input(BF16, {1201, 2048}), 1));
+  });
   cases.add("reduce_few_and_long", [](Model& m) {
     const Value x = m.input(F16, {2, m.size({1100, 3}), 3, 10});
     m.output(x * reduce(Op::Max, x - reduce(Op::Min, x, {1, 3}), {1, 3}));

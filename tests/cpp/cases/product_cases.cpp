@@ -95,6 +95,17 @@ void add_matmul_cases(Cases& cases) {
     const Value first = with_ending(m, linear(m, m.input(BF16, {1, 32771, 96}), 192), kGelu);
     m.output(with_ending(m, linear(m, first, 32), kResidualRelu));
   });
+  cases.add("matmul_then_matmul_with_a_sample", [](Model& m) {
+    const Value first = with_ending(m, linear(m, m.input(F16, {1, 11 * 55 * 57, 32}), 64), kResidualRelu);
+    m.output(linear(m, first, 32));
+    m.output(slice(slice(reshape(first, {11, 55, 57, 64}), 1, 0, 28, 2), 2, 0, 29, 2));
+  });
+  cases.add("matmul_with_a_sample", [](Model& m) {
+    const Expr images = m.size({3, 1});
+    const Value all = with_ending(m, linear(m, m.input(F16, {1, images * 14 * 9, 72}), 40), kGelu);
+    m.output(all);
+    m.output(slice(slice(reshape(all, {images, 14, 9, 40}), 1, 0, 7, 2), 2, 0, 5, 2));
+  });
   cases.add("matmul_in_two_types", [](Model& m) {
     m.output(linear(m, cast(linear(m, m.input(F16, {1, 32768, 32}), 64), BF16), 32));
   });
@@ -191,6 +202,15 @@ void add_conv_cases(Cases& cases) {
   add("conv_3x3_on_3x7x7x96", {BF16}, {3, 7, 7, 96}, {136, 3}, kGelu);
   add("conv_3x3_on_3x19x33x24", {F16}, {3, 19, 33, 24}, {24, 3}, kPlain);
   add("conv_3x3_on_8x56x56x64", {F16}, {8, 56, 56, 64}, {64, 3}, kBias);
+  add("conv_5x5_dilated_on_2x30x45x32", {F16}, {2, 30, 45, 32}, {40, 5, 1, 3}, kResidualRelu);
+  add("conv_4x4_on_5x33x50x16", {F16}, {5, 33, 50, 16}, {16, 4}, kBias);
+  cases.add("conv_with_uneven_padding", [](Model& m) {
+    const Value x =
+        m.input(F16, {m.size({3, 1, 2}), m.size({41, 3, 9}), m.size({60, 3, 130}), 128}, {-1, 1, {std::nan("")}});
+    m.output(conv(x, m.weight(F16, {32, 3, 3, 128}), {{1, 1}, {1, 1}, {0, 0}, {0, 0}}));
+    m.output(conv(x, m.weight(F16, {32, 2, 3, 128}), {{2, 1}, {1, 1}, {1, 2}, {0, 0}}));
+    m.output(conv(x, m.weight(F16, {32, 1, 2, 128}), {{1, 1}, {1, 1}, {0, 1}, {0, 3}}));
+  });
   add("conv_3x3_stride_2", {F16}, {3, 29, 28, 64}, {128, 3, 2}, kResidualRelu);
   add("conv_3x3_dilated", {F16}, {1, 20, 20, 64}, {96, 3, 1, 3}, kBias);
   add("conv_1x1", {F16}, {3, 14, 14, 256}, {64, 1}, kResidualRelu);
@@ -233,6 +253,11 @@ void add_conv_cases(Cases& cases) {
   add("conv_in_groups_of_8", {F16}, {2, 29, 28, 40}, {40, 3, 2, 1, 5}, kResidualRelu);
   add("conv_in_groups_of_24", {BF16}, {9, 40, 41, 72}, {72, 3, 1, 2, 3}, kGelu);
   add("conv_in_groups_of_112", {F16}, {1, 7, 7, 224}, {224, 3, 1, 1, 2}, kBias);
+  cases.add("conv_in_groups_along_a_line", [](Model& m) {
+    const Value x = m.input(F16, {m.size({3, 1}), 1, m.size({149, 20}), 96});
+    m.output(with_ending(m, conv(x, m.weight(F16, {96, 1, 128, 48}), {{1, 1}, {1, 1}, {0, 64}, {0, 64}, 2}), kGelu));
+    m.output(conv(x, m.weight(F16, {48, 1, 41, 16}), {{2, 4}, {1, 1}, {0, 20}, {1, 20}, 6}));
+  });
   add("conv_3d", {F16, F32}, {1, 5, 9, 10, 24}, {32, 3}, kBias);
   cases.add("conv_overlapping_windows", [](Model& m) {
     // Each "pixel" is eight neighbouring pixels of four channels, as where a first layer is rearranged.

@@ -45,6 +45,15 @@ SlotContents StepRunner::run(const std::shared_ptr<const Kernel>& kernel, const 
   return after;
 }
 
+SlotContents StepRunner::run_in_place(const std::shared_ptr<const Kernel>& kernel, SlotContents before, int written,
+                                      int read) {
+  before[written] = before[read];
+  schedule_.steps[0].buffers[read] = written;
+  SlotContents after = run(kernel, before);
+  schedule_.steps[0].buffers[read] = read;
+  return after;
+}
+
 std::vector<Group> without_pairs_or_stages(const Group& group) {
   if (group.before.empty()) return {pair_distance(group.core) > 0 ? as_loops(group) : group};
   std::vector<Group> stages = stages_of(group);

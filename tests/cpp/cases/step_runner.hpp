@@ -19,6 +19,8 @@ class StepRunner {
   StepRunner(const Schedule& schedule, const Step& step, Backend& backend, Queue& queue, Sizes sizes);
   // Returns the slots that the step writes. Throws where the kernel fails, or writes past the end of one.
   SlotContents run(const std::shared_ptr<const Kernel>& kernel, const SlotContents& before);
+  // The same, with the two slots at one address.
+  SlotContents run_in_place(const std::shared_ptr<const Kernel>& kernel, SlotContents before, int written, int read);
 
  private:
   Schedule schedule_;

@@ -80,7 +80,7 @@ struct Subject {
   void define(const Case& test_case) {
     test_case.define(model);
     model.options.norm_cores = model.options.pairs = model.options.stages = model.options.images = true;
-    model.options.recurrences = true;
+    model.options.recurrences = model.options.samples = true;
     schedule = fuse(model.graph, model.options);
   }
 
@@ -140,7 +140,7 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
         for (const Step& step : subject.schedule.steps) {
           auto& of_step = subject.candidates.emplace_back();
           for (Tactic& tactic : gpu_->tactics(step.group, subject.model.runs[0])) {
-            if (!tactic.long_shot) of_step.push_back({std::move(tactic)});
+            if (!tactic.long_shot || tactic.rank < 8) of_step.push_back({std::move(tactic)});
           }
           for (Candidate& candidate : of_step) candidates.push_back(&candidate);
         }
@@ -268,6 +268,13 @@ class OnTheGpu : public ::testing::TestWithParam<Case> {
         if (const auto fault =
                 difference(as_compared(group, expected[slot]), as_compared(group, actual[slot]), tolerance_of(group))) {
           return fmt::format("slot {}: {}", slot, *fault);
+        }
+        for (size_t read = 0; read < actual.size(); ++read) {
+          const Slot &from = group.slots[read], &to = group.slots[slot];
+          if (from.constant || from.dtype != to.dtype || from.count != to.count || !kernel->may_overwrite(slot, read))
+            continue;
+          if (const auto fault = difference(actual[slot], runner.run_in_place(kernel, before, slot, read)[slot], 0))
+            return fmt::format("slot {} in place of {}: {}", slot, read, *fault);
         }
       }
       return {};

@@ -40,11 +40,37 @@ TEST(WholeSteps, AProductTakesInThePoolingOrTheProductAfterIt) {
     if (!pools && !test_case.name.starts_with("matmul_then")) continue;
     Model m;
     test_case.define(m);
-    const Schedule schedule = fuse(m.graph, {.stages = true, .images = true});
+    const Schedule schedule = fuse(m.graph, {.stages = true, .samples = true, .images = true});
     std::string steps;
     for (const Step& step : schedule.steps) steps += describe(step.group) + "\n";
     EXPECT_THAT(steps, HasSubstr(pools ? "pooled" : "then matmul")) << test_case.name;
   }
+}
+
+TEST(WholeSteps, AProductStoresTheSampleOfItsRowsThatWouldBeCopied) {
+  for (const char* name : {"matmul_with_a_sample", "matmul_then_matmul_with_a_sample"}) {
+    Model m;
+    std::ranges::find(all_cases(), name, &Case::name)->define(m);
+    EXPECT_EQ(fuse(m.graph, {.stages = true, .samples = true}).steps.size(), 1) << name;
+  }
+}
+
+TEST(WholeSteps, OnlyWhatIsReadWhereItIsWrittenMayBeOverwritten) {
+  const auto overwritable_slots = [](const std::function<Value(Model&, Value x)>& result) {
+    Model m;
+    m.output(result(m, m.input(DType::F16, {1, 64, 64})));
+    const Group group = fuse(m.graph).steps.at(0).group;
+    int count = 0;
+    for (int slot = 0; slot < std::ssize(group.slots); ++slot)
+      count += updates_in_place(group, result_of(group), slot) ? 1 : 0;
+    return count;
+  };
+  const auto product = [](Model& m, Value x) { return matmul(x, m.weight(DType::F16, {1, 64, 64})); };
+  EXPECT_EQ(overwritable_slots([&](Model& m, Value x) { return x + product(m, m.input(x.dtype(), x.shape())); }), 1);
+  EXPECT_EQ(overwritable_slots([&](Model& m, Value x) { return x + product(m, x); }), 0);
+  EXPECT_EQ(overwritable_slots([](Model&, Value x) { return x * x; }), 1);
+  EXPECT_EQ(overwritable_slots([](Model&, Value x) { return x * permute(x, {0, 2, 1}); }), 0);
+  EXPECT_EQ(overwritable_slots([](Model&, Value x) { return -permute(x, {0, 2, 1}); }), 0);
 }
 
 TEST(WholeSteps, AnExcitationHasTheWorkAndTheToleranceOfItsProducts) {

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "plan/arena.hpp"
+#include "plan/contest.hpp"
 #include "planning.hpp"
 
 namespace cupola {
@@ -16,6 +17,17 @@ using testing::Contains;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
+
+TEST_F(Planning, LongShotsGoToTheGroupsThatTakeTheTime) {
+  const Schedule small = chain(1000, {weight(2)}), large = chain(int64_t{1} << 28, {weight(2)});
+  std::array contests{Contest{.group = &small.steps[0].group, .steps = {0}},
+                      Contest{.group = &large.steps[0].group, .steps = {1}}};
+  share_out(contests, {});
+  const Tactic long_shot{.long_shot = true, .rank = 20};
+  EXPECT_FALSE(contests[0].is_worth_building(long_shot));
+  EXPECT_TRUE(contests[1].is_worth_building(long_shot));
+  EXPECT_TRUE(contests[0].is_worth_building({.rank = 20}));
+}
 
 TEST(Arena, BlocksThatAreAliveTogetherNeverOverlap) {
   std::mt19937 random(1);

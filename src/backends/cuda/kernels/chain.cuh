@@ -105,9 +105,8 @@ extern "C" __global__ void __launch_bounds__(128 * kWarpgroups, 1) chain(const O
         read_columns(sums, lower, run, values);
         const First::Loaded loaded{columns[run], First::load_row(p, tile.rows[lower]), elements[chunk % kAhead][i]};
         PairedVector<T, kWidth> stored;
-        stored.set(First::finish(p, tile.rows[lower], Tile::column(2 * chunk + run), loaded, values,
-                                 Config::kStoresBetween && tile.exists[lower])
-                       .at);
+        stored.set(
+            First::finish(p, tile.rows[lower], Tile::column(2 * chunk + run), loaded, values, tile.exists[lower]).at);
         between.set(run, lower, stored);
       }
       (chunk + kAhead < kChunks ? tile : next).load_elements(p, (chunk + kAhead) % kChunks, elements[chunk % kAhead]);

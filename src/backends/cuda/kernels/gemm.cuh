@@ -5,18 +5,25 @@
 // gemm_weights.hpp describes the weights.
 #pragma once
 
-#include "conv_window.cuh"
 #include "gemm_epilogue.cuh"
 
+// The first of a step's taps, counted across the whole filter.
+INLINE u32 tap_of(u32 step) { return step / kStepsPerTap * kTaps; }
+
 INLINE void load_weights(const Operands& p, const Work& work, SharedMemory shared, int stage, int column, int step) {
-  constexpr int kShare = kTileColumns * kStepBytes / kRowBlocks;
+  constexpr int kShare = kTapBytes / kRowBlocks;
   constexpr u16 kFirstColumnOfBlocks = ((1 << kSharingBlocks) - 1) / ((1 << kColumnBlocks) - 1);
   // A tile wholly past the last column only keeps its cluster in step, so any weights will do.
-  const char* tile = weights(p) + (i64(step) * kPackedColumns + (column < kTiledColumns ? column : 0)) * kStepBytes;
+  const u32 first = kTaps == 1 ? step : tap_of(step) * kStepsPerTap + step % kStepsPerTap;
+  const char* tile = weights(p) + (i64(first) * kPackedColumns + (column < kTiledColumns ? column : 0)) * kStepBytes;
   const int share = work.row_block() * kShare;
   barrier_expect(shared.full(stage), kStageBytes);
-  load_bytes<(kRowBlocks > 1)>(shared.weights(stage) + share, tile + share, kShare, shared.full(stage),
-                               kFirstColumnOfBlocks << work.column_block());
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap) {
+    load_bytes<(kRowBlocks > 1)>(shared.weights(stage) + tap * kTapBytes + share,
+                                 tile + i64(tap) * kStepsPerTap * kPackedColumns * kStepBytes + share, kShare,
+                                 shared.full(stage), kFirstColumnOfBlocks << work.column_block());
+  }
 }
 
 INLINE void prefetch_upcoming(const Arguments& arguments, const Work& work) {
@@ -42,7 +49,7 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
     const int2 corner = work.corner(n);
     const int row = corner.x + work.column_block() * kShareRows;
     // A map of groups takes no window past the last image.
-    const Window window(p, kConvGroups > 1 ? min(row, rows(p) - 1) : row);
+    const Window window(p, kConvGroups > 1 ? min(row, tiled_rows(p) - 1) : row);
     if (n == 0)
       wait_for_previous_after(u64(&arguments.input) | u32(kIsConv ? window.image | window.top | window.left : row));
     constexpr int kUnroll = kPersistent ? 1 : kStages;
@@ -52,10 +59,12 @@ INLINE void produce(const Arguments& arguments, const Work& work, SharedMemory s
       if (lap > 0) barrier_wait(shared.empty(stage), (lap - 1) & 1);
       if (n > 0 || i >= early) load_weights(p, work, shared, stage, corner.y, step);
       if constexpr (kIsConv) {
-        const u32 tap = step / kStepsPerTap;
+        const u32 tap = tap_of(step);
         const int4 at = {int(step % kStepsPerTap * kStepElements), window.left, window.top, window.image};
         const u16 across = tap % kKernelWidth * kDilationX, down = tap / kKernelWidth * kDilationY;
-        if constexpr (kConvGroups > 1) {
+        if constexpr (kGroupsOfLines) {
+          load_tap(to, arguments.input, {at.x, at.y, at.w, group_of(corner.y)}, across, 0, shared.full(stage));
+        } else if constexpr (kConvGroups > 1) {
           load_group_tap(to, arguments.input, at, group_of(corner.y), across, down, shared.full(stage));
         } else {
           load_tap<kMulticast>(to, arguments.input, at, across, down, shared.full(stage), blocks);
@@ -100,24 +109,24 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
                      RowMoments (&moments)[kChunkRows]) {
   // A short product is unrolled, since the loop's own instructions would take longer than its small wgmmas.
   constexpr int kMostSteps = (kSteps + kSplit - 1) / kSplit;
-  constexpr int kUnroll = kPersistent || kGathers || kMostSteps > 24 ? 1 : kMostSteps;
+  constexpr int kUnroll = kPersistent || kGathers || kMostSteps * kTaps > 24 ? 1 : kMostSteps;
   const int warpgroup = warp / 4, slabs = warpgroup % kReaders * kSlabs * 64 * kStepBytes;
   const u64 first_a = matrix_descriptor(shared.input(0) + slabs, kStepBytes),
             first_b = matrix_descriptor(shared.weights(0), kStepBytes);
   // Alternating warpgroups take turns on the tensor cores, so that one's epilogue hides behind the other's products.
   if (kAlternate && n > 0) named_barrier_wait(1 + warpgroup, 256);
-#pragma unroll kUnroll
-  for (int step = 0; step < kMostSteps; ++step) {
-    if (kSteps % kSplit != 0 && step == work.steps) break;
+  const auto take_step = [&](int step) {
     const u32 offset = cursor.stage * (kStageBytes / 16);
     barrier_wait(shared.full(cursor.stage), cursor.parity);
     mma_begin();
 #pragma unroll
-    for (int k = 0; k < kStepBytes / 32; ++k) {
+    for (int i = 0; i < kTaps * kStepBytes / 32; ++i) {
+      // The swizzle goes by address, so a tap may start at any row.
+      const int tap = i * 32 / kStepBytes, depth = i * 32 % kStepBytes;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        mma(sums[slab], moved(first_a, offset + slab * 4 * kStepBytes + 2 * k), moved(first_b, offset + 2 * k),
-            step > 0 || k > 0);
+        mma(sums[slab], moved(first_a, offset + ((slab * 64 + tap * kDilationX) * kStepBytes + depth) / 16),
+            moved(first_b, offset + (tap * kTapBytes + depth) / 16), step > 0 || i > 0);
       }
     }
     mma_commit();
@@ -131,12 +140,20 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
       __syncwarp();
     }
     cursor.advance();
+  };
+  // With the first step apart, the assembler sees that it reads no sums, and lets the epilogue reuse their registers.
+  take_step(0);
+#pragma unroll kUnroll
+  for (int step = 1; step < kMostSteps; ++step) {
+    if (kSteps % kSplit != 0 && step == work.steps) break;
+    take_step(step);
   }
   if (kAlternate && n + 1 < work.tiles) named_barrier_arrive(1 + (warpgroup + 1) % kWarpgroups, 256);
   mma_wait<0>();
 #pragma unroll
   for (auto& slab : sums) pin_registers(slab);
   cursor.release(shared);
+  if constexpr (kPersistent) __syncwarp();
 }
 
 INLINE void consume(const Operands& p, const Work& work, SharedMemory shared, int warp) {

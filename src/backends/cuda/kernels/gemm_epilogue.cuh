@@ -87,11 +87,10 @@ struct TileEpilogue {
                                kChunkRows * (int(sizeof(Epilogue::Row)) / 4 + 2 * kNormalises + kWritesStatistics);
   static constexpr int kRunRegisters = kReadsStatistics ? kChunkRows * sizeof(RowRuns) / 4 : 0;
   static constexpr bool kHoldsRuns = kRunRegisters <= 12 || kRunRegisters + kChunks * kElementRegisters <= kLeft;
-  // Chunks that do not fit are loaded together, once the first few have freed their registers.
+  // Chunks that do not fit are loaded as earlier ones free their registers.
   static constexpr int kFitting = kElementRegisters == 0 ? kChunks : kLeft / kElementRegisters;
   static constexpr int kEarly = kFitting < 1 ? 1 : kFitting < kChunks ? kFitting : kChunks;
-  static constexpr int kFreeing = ((kChunks - kEarly) * kElementRegisters + kWidth - 1) / (kWidth + kElementRegisters);
-  static constexpr int kLateAfter = kFreeing < kEarly ? kFreeing : kEarly - 1;
+  static constexpr int kFreedByEach = kElementRegisters == 0 ? 1 : 1 + kWidth / kElementRegisters;
   static constexpr bool kWholeColumns = kGroupColumns % (kTileColumns * kColumnBlocks) == 0;
 
   const Operands& p;
@@ -105,8 +104,12 @@ struct TileEpilogue {
   float2 moments[kChunkRows];
   RunQuarter quarters[kChunkRows];
 
-  INLINE int wanted_row(int chunk) const { return first_row + chunk % kChunkRows / 2 * 64 + chunk % 2 * 8; }
-  INLINE bool has_row(int chunk) const { return kWholeRows || wanted_row(chunk) < rows(p); }
+  INLINE int tiled_row(int chunk) const { return first_row + chunk % kChunkRows / 2 * 64 + chunk % 2 * 8; }
+  INLINE int wanted_row(int chunk) const { return tiled_row(chunk) - tiled_row(chunk) / tiled_width(p) * kSkipped; }
+  INLINE bool has_row(int chunk) const {
+    const bool is_skipped = kSkipped > 0 && tiled_row(chunk) % tiled_width(p) >= output_width(p);
+    return kWholeRows || (tiled_row(chunk) < tiled_rows(p) && !is_skipped);
+  }
   INLINE int row(int chunk) const { return kWholeRows ? wanted_row(chunk) : min(wanted_row(chunk), rows(p) - 1); }
   // Pieces of kWidth columns are counted across the tile.
   static INLINE int piece_of(int chunk) { return chunk / kChunkRows * 4 + threadIdx.x % 4; }
@@ -186,7 +189,7 @@ struct TileEpilogue {
         if constexpr (kPassesColumns) current = from_lane(current, piece_of(chunk));
       }
       if (exchange.owns(chunk)) finish_chunk(sums, chunk, current);
-      if (chunk == kLateAfter) read_elements(kEarly, kChunks);
+      read_elements(kEarly + chunk * kFreedByEach, min(kEarly + (chunk + 1) * kFreedByEach, kChunks));
     }
 #pragma unroll
     for (int i = 0; kWritesMoments && i < kChunkRows; ++i) {

@@ -1,10 +1,12 @@
 // How gemm.cuh divides a product among blocks and threads, and lays out its shared memory.
 #pragma once
 
+#include "conv_window.cuh"
 #include "hopper.cuh"
 
 constexpr int kWidth = Epilogue::kWidth;
-constexpr int kStageBytes = (kTileRows + kTileColumns) * kStepBytes;
+constexpr int kInputBytes = (kTileRows + kHaloRows) * kStepBytes, kTapBytes = kTileColumns * kStepBytes;
+constexpr int kStageBytes = kInputBytes + kTaps * kTapBytes;
 constexpr int kCluster = kRowBlocks * kColumnBlocks * kSplit;
 constexpr int kSharingBlocks = kRowBlocks * kColumnBlocks;   // that feed each other's stages
 constexpr int kReaders = kAlternate ? 1 : kWarpgroups;       // warpgroups that read each stage
@@ -30,7 +32,7 @@ struct Arguments {
 struct SharedMemory {
   u32 base;
   INLINE u32 input(int stage) const { return base + stage * kStageBytes; }
-  INLINE u32 weights(int stage) const { return input(stage) + kTileRows * kStepBytes; }
+  INLINE u32 weights(int stage) const { return input(stage) + kInputBytes; }
   INLINE u32 full(int stage) const { return input(kStages) + 8 * stage; }
   INLINE u32 empty(int stage) const { return full(kStages + stage); }
   INLINE u32 received() const { return full(2 * kStages); }
@@ -47,7 +49,7 @@ struct Work {
         rank(blockIdx.x % kCluster),
         cluster(blockIdx.x / kCluster),
         clusters(gridDim.x / kCluster),
-        row_tiles((rows(p) + kTileRows * kRowBlocks - 1) / (kTileRows * kRowBlocks)),
+        row_tiles((tiled_rows(p) + kTileRows * kRowBlocks - 1) / (kTileRows * kRowBlocks)),
         tiles(kPersistent ? (row_tiles * kColumnTiles - cluster + clusters - 1) / clusters : 1),
         first_step(kSteps * (rank % kSplit) / kSplit),
         steps(kSteps % kSplit == 0 ? kSteps / kSplit : kSteps * (rank % kSplit + 1) / kSplit - first_step) {}
