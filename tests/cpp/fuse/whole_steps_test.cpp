@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "cases/cases.hpp"
+#include "fuse/program.hpp"
 #include "plan/plan.hpp"
 #include "plan/roofline.hpp"
 #include "plan/samples.hpp"
