@@ -45,7 +45,7 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
   // Until the arena is laid out, the sites in it hold positions in `blocks`.
   std::vector<Lifetime> blocks;
   std::vector<int> block_of(schedule.buffers.size(), -1);
-  const std::vector<size_t> last = last_steps(schedule);
+  std::vector<size_t> last = last_steps(schedule);
   // It stands still during a loop, so that nothing that a trip uses is overwritten before the next; and during a wave.
   int now = 0;
 
@@ -82,8 +82,10 @@ Binding::Binding(const Schedule& schedule, std::span<const PlannedStep> steps, S
       } else if (buffer.kind == Buffer::Kind::Temporary) {
         if (!kernel->needs_scratch() && is_scratch(step.group, slot)) continue;
         if (int& block = block_of[step.buffers[slot]]; block < 0) {
-          if (const int replaced = replaced_by(slot, schedule, id, *kernel, last); replaced >= 0)
+          if (const int replaced = replaced_by(slot, schedule, id, *kernel, last); replaced >= 0) {
             block = block_of[replaced];
+            last[replaced] = steps.size();  // its memory lives on, so the step's other results cannot have it too
+          }
         }
         in_arena_.push_back({position, slot, use_temporary(step.buffers[slot])});
       } else if (buffer.kind == Buffer::Kind::Slice) {

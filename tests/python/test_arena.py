@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import cupola
+from cupola.accuracy import assert_matches
 
 pytestmark = pytest.mark.gpu
 
@@ -14,6 +15,7 @@ def arena_in_tensors(model, x, monkeypatch):
         pytest.skip("other GPUs use the libraries' kernels")
     monkeypatch.setenv("CUPOLA_CUDA_TACTICS", "cudnn,cublas,stages")
     fast = cupola.compile(model.to(x).eval(), inputs=[x])
+    assert_matches(fast, model, x)
     return fast.inspect()["memory"]["arena_bytes"] / x.nbytes
 
 
@@ -29,6 +31,17 @@ class Block(nn.Module):
 def test_a_residual_stream_is_updated_in_place(monkeypatch):
     x = torch.randn(4099, 520, device="cuda", dtype=torch.float16)
     assert arena_in_tensors(nn.Sequential(*(Block() for _ in range(4))), x, monkeypatch) < 1.2
+
+
+class Forked(Block):
+    def forward(self, x):
+        total = super().forward(x)
+        return total + self.up(self.down(total.tanh()))
+
+
+def test_two_results_of_one_operand_stay_apart(monkeypatch):
+    x = torch.randn(4099, 520, device="cuda", dtype=torch.float16)
+    assert arena_in_tensors(nn.Sequential(*(Forked() for _ in range(3))), x, monkeypatch) >= 2
 
 
 def test_what_stays_in_registers_has_no_buffer(monkeypatch):

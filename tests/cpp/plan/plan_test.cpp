@@ -64,6 +64,25 @@ TEST(Arena, ReusesTheBlockThatDiedLast) {
   EXPECT_EQ(layout.offsets[2], layout.offsets[1]);
 }
 
+TEST(Arena, OnlyOneResultOfAStepReplacesEachOperand) {
+  struct Overwriting : Kernel {
+    bool may_overwrite(int written_slot, int read_slot) const override { return written_slot > 1 && read_slot <= 1; }
+  };
+  const Slot read{DType::F32, 64}, written{.dtype = DType::F32, .count = 64, .written = true};
+  const Program program{{64}, 1, {}};
+  Schedule schedule{std::vector(5, Buffer{Buffer::Kind::Temporary, DType::F32, 64})};
+  schedule.steps = {{{{}, program, {written, written}}, {0, 1}},
+                    {{{}, program, {read, read, written, written, written}}, {0, 1, 2, 3, 4}}};
+  const std::vector steps(2, PlannedStep{.kernel = std::make_shared<Overwriting>()});
+  Binding binding(schedule, steps, {}, {});
+  std::vector<std::byte> arena(binding.arena_bytes());
+  binding.set_arena(arena.data());
+  const std::vector<void*>& slots = binding.launches()[1].slots;
+  EXPECT_EQ(slots[2], slots[0]);
+  EXPECT_EQ(slots[3], slots[1]);
+  EXPECT_EQ(std::ranges::count(slots, slots[4]), 1);
+}
+
 TEST_F(Planning, AWorkspaceLimitRulesOutTacticsButNotForOtherPlans) {
   backend_.scripts = {{.name = "first", .seconds = 2, .workspace = 4096},
                       {.name = "hungry", .seconds = 1, .workspace = 4096},
