@@ -69,7 +69,7 @@ TEST(Arena, OnlyOneResultOfAStepReplacesEachOperand) {
     bool may_overwrite(int written_slot, int read_slot) const override { return written_slot > 1 && read_slot <= 1; }
   };
   const Slot read{DType::F32, 64}, written{.dtype = DType::F32, .count = 64, .written = true};
-  const Program program{{64}, 1, {}};
+  const Program program{{64}, 1, {{.code = Instruction::Code::Constant}}};
   Schedule schedule{std::vector(5, Buffer{Buffer::Kind::Temporary, DType::F32, 64})};
   schedule.steps = {{{{}, program, {written, written}}, {0, 1}},
                     {{{}, program, {read, read, written, written, written}}, {0, 1, 2, 3, 4}}};
@@ -77,6 +77,7 @@ TEST(Arena, OnlyOneResultOfAStepReplacesEachOperand) {
   Binding binding(schedule, steps, {}, {});
   std::vector<std::byte> arena(binding.arena_bytes());
   binding.set_arena(arena.data());
+  ASSERT_EQ(binding.launches().size(), 2);
   const std::vector<void*>& slots = binding.launches()[1].slots;
   EXPECT_EQ(slots[2], slots[0]);
   EXPECT_EQ(slots[3], slots[1]);
