@@ -28,6 +28,13 @@ bool may_have_an_empty_part(const Graph& graph, const Node& concat) {
   });
 }
 
+// They would have to store the parts anyway.
+bool joins_convolutions(const Graph& graph, const Node& concat) {
+  return std::ranges::all_of(concat.inputs, [&](NodeId part) {
+    return graph[graph[part].prim == Prim::View ? graph[part].inputs[0] : part].prim == Prim::Conv;
+  });
+}
+
 struct Demand {
   int reads = 0;          // of each element; 2 stands for any more
   bool by_core = false;   // a core reads it from memory
@@ -79,7 +86,9 @@ std::vector<Storage> choose_storage(const Graph& graph) {
       case Prim::View: stored = false; break;
       case Prim::Concat:
         // Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
-        if (demand[id].by_other || node.inputs.size() > kMostInlinedParts || may_have_an_empty_part(graph, node)) break;
+        if (demand[id].by_other || node.inputs.size() > kMostInlinedParts || may_have_an_empty_part(graph, node) ||
+            joins_convolutions(graph, node))
+          break;
         [[fallthrough]];
       case Prim::Fill:
       case Prim::Index:

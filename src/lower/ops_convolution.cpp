@@ -1,5 +1,6 @@
 // Convolution in one to three dimensions, plain and transposed. The Conv primitive is channels-last.
 #include <algorithm>
+#include <numeric>
 
 #include "lower/table.hpp"
 
@@ -16,47 +17,103 @@ Value channels_last_conv(Value x, Value weight, const ConvAttr& attr) {
   return conv(move_axis(conform(x, 1, weight.size(1) * attr.groups), 1, -1), move_axis(weight, 1, -1), attr);
 }
 
-// With stride s, the outputs at positions r, r + s, r + 2s, ... are an ordinary convolution with every s-th tap of the
-// kernel. One Conv computes all s of them as extra channels, and a view interleaves them. No zeros are multiplied.
-Value transposed_conv(Value x, Value weight, const ConvAttr& given, const std::vector<int64_t>& output_padding) {
-  const int spatial = static_cast<int>(given.stride.size());
-  const Expr inputs = divide_evenly(*x.builder, weight.size(0), given.groups), outputs = weight.size(1);
-  const Shape phases(given.stride.begin(), given.stride.end());
-  const Expr phase_count = element_count(phases);
-  ConvAttr attr{std::vector<int64_t>(spatial, 1), std::vector<int64_t>(spatial, 1), {}, {}, given.groups};
-  Shape taps, shape = {x.size(0), outputs * given.groups};
-  for (int i = 0; i < spatial; ++i) {
-    const int64_t stride = given.stride[i], dilation = given.dilation[i], padding = given.pad_before[i];
-    const int64_t extent = (weight.size(i + 2).constant() - 1) * dilation + 1, count = (extent + stride - 1) / stride;
-    if (dilation > 1) {
-      weight = remap_axis(weight, i + 2, extent, [&](const Expr& tap) { return floor_div(tap, dilation); });
-      weight = where(equals(x.builder->index(weight.shape(), mod(Expr::axis(i + 2, extent), dilation)), 0), weight, 0);
+// One spatial axis of a transposed convolution. With stride s, the outputs at positions r, r + s, r + 2s, ... are one
+// phase: an ordinary convolution with those of the kernel's taps that reach them.
+struct TransposedAxis {
+  int64_t kernel, stride, dilation, padding, output_padding;
+
+  int64_t extent() const { return (kernel - 1) * dilation + 1; }
+  // How far before and after an output's own place in the input its taps may read.
+  int64_t reach() const { return (extent() - 1) / stride; }
+  int64_t before() const { return std::max<int64_t>(reach() - padding / stride, 0); }
+  int64_t after() const { return std::max<int64_t>((extent() + output_padding - padding - 1) / stride, 0); }
+  bool has_equal_phases() const { return dilation == 1 && kernel % stride == 0; }
+
+  // In the order in which they meet the input.
+  std::vector<int64_t> taps_of(int64_t phase) const {
+    std::vector<int64_t> taps;
+    for (int64_t tap = kernel; tap-- > 0;) {
+      if (tap * dilation % stride == phase) taps.push_back(tap);
     }
-    weight = pad_axis(weight, i + 2, 0, count * stride - extent, int64_t{0});
-    taps.emplace_back(count);
-    attr.pad_before.push_back(std::max<int64_t>(count - 1 - padding / stride, 0));
-    attr.pad_after.push_back(std::max<int64_t>((extent + output_padding[i] - padding - 1) / stride, 0));
-    shape.push_back((x.size(i + 2) - 1) * stride - 2 * padding + extent + output_padding[i]);
-    require_at_most(*x.builder, 0, shape.back());
+    return taps;
+  }
+};
+
+// The shape of each phase, channels-last. The weight is [groups, inputs, outputs, kernel...].
+Shape shape_of_a_phase(Value x, Value weight, std::span<const TransposedAxis> axes) {
+  Shape shape = {x.size(0)};
+  for (const TransposedAxis& axis : axes)
+    shape.push_back(x.size(static_cast<int>(shape.size()) + 1) + axis.before() + axis.after() - axis.reach());
+  return joined(shape, {weight.size(0), weight.size(2)});
+}
+
+// Several phases that read the same inputs, from `first` on, as the channels [groups, phases..., outputs] of one Conv.
+Value phases_from(Value x, Value weight, std::span<const TransposedAxis> axes, const std::vector<int64_t>& first,
+                  const Shape& phases) {
+  const int spatial = static_cast<int>(axes.size());
+  Shape shape = shape_of_a_phase(x, weight, axes), counts;
+  shape.back() = shape.back() * element_count(phases);
+  ConvAttr attr{std::vector<int64_t>(spatial, 1), {}, {}, {}, weight.size(0).constant()};
+  std::vector<int64_t> last_taps, tap_steps, starts;
+  for (int i = 0; i < spatial; ++i) {
+    const TransposedAxis& axis = axes[i];
+    const std::vector<int64_t> taps = axis.taps_of(first[i]);
+    if (taps.empty()) return x.builder->fill(x.dtype(), shape, 0.0);
+    const int64_t common = std::gcd(axis.stride, axis.dilation);
+    const int64_t before = axis.before() - axis.reach() + taps.front() * axis.dilation / axis.stride;
+    attr.dilation.push_back(axis.dilation / common);
+    attr.pad_before.push_back(std::max<int64_t>(before, 0));
+    attr.pad_after.push_back(std::max<int64_t>(axis.after() - taps.back() * axis.dilation / axis.stride, 0));
+    starts.push_back(attr.pad_before.back() - before);
+    counts.emplace_back(std::ssize(taps));
+    last_taps.push_back(taps.front());
+    tap_steps.push_back(axis.stride / common);
   }
 
-  const Shape split = joined(joined({given.groups}, phases), joined({outputs, inputs}, taps));
+  const Shape split = joined(joined({weight.size(0)}, phases), joined({weight.size(2), weight.size(1)}, counts));
   const IndexMap at = axes_of(split);
-  IndexMap source = {at[0] * inputs + at[spatial + 2], at[spatial + 1]};
-  for (int i = 0; i < spatial; ++i) source.push_back((taps[i] - 1 - at[spatial + 3 + i]) * phases[i] + at[1 + i]);
+  IndexMap source = {at[0], at[spatial + 2], at[spatial + 1]};
+  for (int i = 0; i < spatial; ++i) source.push_back(last_taps[i] - at[spatial + 3 + i] * tap_steps[i] + at[1 + i]);
   const Value kernel =
-      reshape(view(weight, split, source), joined({phase_count * outputs * given.groups, inputs}, taps));
+      reshape(view(weight, split, source), joined({weight.size(0) * shape.back(), weight.size(1)}, counts));
+  Value result = channels_last_conv(x, kernel, attr);
+  for (int i = 0; i < spatial; ++i) result = slice(result, i + 1, starts[i], shape[i + 1]);
+  return reshape(result, shape);
+}
+
+// Each phase has only its own taps, since a zero in place of one would spread an infinity or NaN. Where all have the
+// same number, one Conv computes them. A view then interleaves the phases.
+Value transposed_conv(Value x, Value weight, const ConvAttr& given, const std::vector<int64_t>& output_padding) {
+  const Expr inputs = divide_evenly(*x.builder, weight.size(0), given.groups), outputs = weight.size(1);
+  std::vector<TransposedAxis> axes;
+  Shape shape = {x.size(0), outputs * given.groups};
+  for (int i = 0; i < std::ssize(given.stride); ++i) {
+    const TransposedAxis& axis = axes.emplace_back(TransposedAxis{
+        weight.size(i + 2).constant(), given.stride[i], given.dilation[i], given.pad_before[i], output_padding[i]});
+    shape.push_back((x.size(i + 2) - 1) * axis.stride - 2 * axis.padding + axis.extent() + axis.output_padding);
+    require_at_most(*x.builder, 0, shape.back());
+    require_at_most(*x.builder, axis.reach() + 1, x.size(i + 2) + axis.before() + axis.after());
+  }
+  weight = reshape(weight, joined({given.groups, inputs}, sizes_between(weight, 1, weight.rank())));
+
+  const Shape phases(given.stride.begin(), given.stride.end());
+  const bool together = std::ranges::all_of(axes, &TransposedAxis::has_equal_phases);
+  std::vector<Value> parts;
+  for (int64_t part = 0; part < (together ? 1 : element_count(phases).constant()); ++part) {
+    const std::vector<int64_t> first = evaluate(unflatten(part, phases), {});
+    parts.push_back(phases_from(x, weight, axes, first, together ? phases : Shape(axes.size(), 1)));
+  }
 
   const IndexMap to = axes_of(shape);
   IndexMap index = {to[0]};
-  Expr channel = floor_div(to[1], outputs);
-  for (int i = 0; i < spatial; ++i) {
-    const Expr position = to[i + 2] + given.pad_before[i];
-    index.push_back(floor_div(position, phases[i]) - (taps[i] - 1 - attr.pad_before[i]));
-    channel = channel * phases[i] + mod(position, phases[i]);
+  Expr phase = 0;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const Expr position = to[i + 2] + axes[i].padding;
+    index.push_back(floor_div(position, phases[i]) - (axes[i].reach() - axes[i].before()));
+    phase = phase * phases[i] + mod(position, phases[i]);
   }
-  index.push_back(channel * outputs + mod(to[1], outputs));
-  return view(channels_last_conv(x, kernel, attr), shape, index);
+  index.insert(index.end(), {floor_div(to[1], outputs), phase * outputs + mod(to[1], outputs)});
+  return view(together ? parts[0] : concat(parts, parts[0].rank() - 1), shape, index);
 }
 
 ConvAttr read_attributes(Call& c, Value weight) {

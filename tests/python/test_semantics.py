@@ -15,6 +15,24 @@ def check(function, *inputs):
     assert_matches(cupola.compile(model, inputs=inputs, check=False, require_full_compilation=True), model, *inputs)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [(3, 2, 1), (4, 2, 1), (2, 3, 1), (3, 1, 2), (3, 2, 2), (4, 3, 2), ((3, 4), 2, 1)]
+)
+def test_a_transposed_convolution_spreads_an_infinity_no_further_than_its_taps(device, kernel, stride, dilation):
+    layer = (
+        nn.ConvTranspose2d(4, 6, kernel, stride, padding=1, dilation=dilation, groups=2).eval().requires_grad_(False)
+    )
+    x = torch.randn(2, 4, 9, 8)
+    x[0, 1, 4, 3] = x[1, 2, 0, 7] = torch.inf
+    reached = (
+        F.conv_transpose2d(x.isinf().float(), torch.ones_like(layer.weight), None, stride, 1, 0, 2, dilation) > 0.5
+    )
+    expected = layer(x.nan_to_num(posinf=0))
+    actual = cupola.compile(layer.to(device), inputs=[x.to(device)], check=False)(x.to(device)).cpu()
+    assert torch.equal(actual.isinf(), reached)
+    torch.testing.assert_close(actual[~reached], expected[~reached], atol=5e-3, rtol=5e-3)
+
+
 def test_integers_are_exact(device):
     def divisions(a, b, large):
         return a / b, a // b, torch.div(a, b, rounding_mode="trunc"), a % b, a.fmod(b), large % 64, large + 1
