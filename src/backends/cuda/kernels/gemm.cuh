@@ -108,8 +108,10 @@ struct Cursor {
 INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cursor& cursor, Sums& sums,
                      RowMoments (&moments)[kChunkRows]) {
   // A short product is unrolled, since the loop's own instructions would take longer than its small wgmmas.
+  // Large ones gain nothing by that, and would take the assembler many seconds.
   constexpr int kMostSteps = (kSteps + kSplit - 1) / kSplit;
-  constexpr int kUnroll = kPersistent || kGathers || kMostSteps * kTaps > 24 ? 1 : kMostSteps;
+  constexpr bool kIsSmall = kMostSteps * kTaps <= 24 && kSlabs * kTileColumns < 128;
+  constexpr int kUnroll = kIsSmall && !kPersistent && !kGathers ? kMostSteps : 1;
   const int warpgroup = warp / 4, slabs = warpgroup % kReaders * kSlabs * 64 * kStepBytes;
   const u64 first_a = matrix_descriptor(shared.input(0) + slabs, kStepBytes),
             first_b = matrix_descriptor(shared.weights(0), kStepBytes);
