@@ -44,7 +44,7 @@ struct Tactic {
   std::function<std::shared_ptr<const Kernel>()> build;
   // Too slow to be worth timing: it runs once to check the others, and wins only where none of them works.
   bool reference_only = false;
-  // Worth building only where the group's share of the model's time makes up for its rank.
+  // Worth building only for a group that is repeated often, or whose time makes up for its rank.
   bool long_shot = false;
   // Its place among the tactics of its kind, which come most promising first.
   int rank = 0;

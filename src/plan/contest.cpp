@@ -183,7 +183,9 @@ std::string module_of(const Contest& contest, const Schedule& schedule) {
 // What a further tactic gains falls about as the square of its rank, so builds go by the root of a group's time.
 bool Contest::is_worth_building(const Tactic& tactic) const {
   constexpr double kRanksForTheWhole = 40;
-  return !tactic.long_shot || tactic.rank < kRanksForTheWhole * std::sqrt(share);
+  // In a chain of repeated layers the winner in the whole plan often comes from far down the list.
+  constexpr size_t kManyRepeats = 6;
+  return !tactic.long_shot || steps.size() >= kManyRepeats || tactic.rank < kRanksForTheWhole * std::sqrt(share);
 }
 
 bool Contest::build(Candidate& candidate, Sizes sizes, size_t workspace_limit) const {

@@ -27,6 +27,8 @@ TEST_F(Planning, LongShotsGoToTheGroupsThatTakeTheTime) {
   EXPECT_FALSE(contests[0].is_worth_building(long_shot));
   EXPECT_TRUE(contests[1].is_worth_building(long_shot));
   EXPECT_TRUE(contests[0].is_worth_building({.rank = 20}));
+  contests[0].steps.resize(6);
+  EXPECT_TRUE(contests[0].is_worth_building(long_shot));
 }
 
 TEST(Arena, BlocksThatAreAliveTogetherNeverOverlap) {
