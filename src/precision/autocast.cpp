@@ -144,7 +144,7 @@ class Caster {
   }
 
   bool keep(NodeRef x, const char* reason, double largest) {
-    const std::string module = x->module.substr(0, x->module.rfind(kExcludedMark));
+    const std::string module = unmarked(x->module);
     const auto known = std::ranges::find(kept_, module, &KeptWide::module);
     if (known == kept_.end()) {
       kept_.push_back({module, reason, largest});

@@ -13,6 +13,7 @@ namespace cupola::precision {
 
 // Ends the module of each node that the user keeps in float32.
 constexpr std::string_view kExcludedMark = " [float32]";
+inline std::string unmarked(const std::string& module) { return module.substr(0, module.rfind(kExcludedMark)); }
 
 // The largest magnitudes of the values that float16 is not trusted with, by their position in `measured_values`.
 using Misfits = std::map<size_t, double>;

@@ -2,20 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
+#include "lower/values.hpp"
 #include "passes/rewriter.hpp"
 
 namespace cupola::precision {
 namespace {
 
-Value reduce_from(int first_axis, Op op, Value x) {
-  std::vector<int> axes(x.rank() - first_axis);
-  std::iota(axes.begin(), axes.end(), first_axis);
-  return axes.empty() ? x : reduce(op, x, axes);
-}
-
-Value widened(Value x) { return x.dtype() == DType::F64 ? x : cast(x, DType::F32); }
+using lowering::axis_range;
+using lowering::widen;
 
 bool needs_measuring(NodeRef x) {
   return !x.is(Prim::Fill) && !x.is(Prim::Index) && x->dtype != DType::Bool && element_count(x->shape) != 0;
@@ -73,19 +68,21 @@ ConstantBounds measure_constants(const Graph& graph, const std::vector<bool>& wa
   Graph observing{graph.nodes};
   Builder builder(observing);
   for (const auto& [id, unused] : found.values) {
-    for (const Op op : {Op::Min, Op::Max}) builder.output("probe", reduce_from(0, op, widened(builder.at(id))));
+    const Value x = widen(builder.at(id));
+    for (const Op op : {Op::Min, Op::Max}) builder.output("probe", reduce(op, x, axis_range(0, x.rank())));
   }
   for (const auto& [id, product] : found.products) {
     const NodeRef x(graph, id);
-    Value weights = widened(builder.at(graph[product.node].inputs[1]));
+    Value weights = widen(builder.at(graph[product.node].inputs[1]));
     if (const auto scaled = as_scaled_product(x, constant)) {
       weights =
           weights * view(cast(builder.at(x.input(1).source().id()), weights.dtype()), weights.shape(), scaled->scales);
     }
+    const std::vector<int> summed = axis_range(column_axis(NodeRef(graph, product.node)) + 1, weights.rank());
     for (const Value side : {weights, -weights}) {
       const Value above_zero = apply(Op::Max, {side, fill_like(side, 0.0)});
-      const Value sums = reduce_from(column_axis(NodeRef(graph, product.node)) + 1, Op::Add, above_zero);
-      builder.output("probe", reduce_from(0, Op::Max, sums));
+      const Value sums = reduce(Op::Add, above_zero, summed);
+      builder.output("probe", reduce(Op::Max, sums, axis_range(0, sums.rank())));
     }
   }
   const Batch results =

@@ -35,7 +35,7 @@ bool mark(aten::Body& body, const Test& test) {
       *inner = copy;
     }
     aten::Node plain{node.name, node.op, node.overload, {}, {}, node.module, node.module_types};
-    plain.module = node.module.substr(0, node.module.rfind(kExcludedMark));
+    plain.module = unmarked(node.module);
     if (!test(plain)) continue;
     node.module = plain.module + std::string(kExcludedMark);
     found = true;

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "lower/assertions.hpp"
 #include "lower/failed_calls.hpp"
+#include "lower/values.hpp"
 #include "passes/passes.hpp"
 #include "precision/autocast.hpp"
 #include "precision/batches.hpp"
@@ -17,15 +17,11 @@
 namespace cupola::precision {
 namespace {
 
-Value sum_from(Value x, int first_axis) {
-  std::vector<int> axes(x.rank() - first_axis);
-  std::iota(axes.begin(), axes.end(), first_axis);
-  return axes.empty() ? x : reduce(Op::Add, x, axes);
-}
+Value sum_from(Value x, int first_axis) { return reduce(Op::Add, x, lowering::axis_range(first_axis, x.rank())); }
 
 // One for each element that the check refuses, and otherwise zero. A kernel may hold a value that its type cannot.
 Value faults(const Check& check, Value x) {
-  if (x.dtype() != DType::F64) x = cast(x, DType::F32);
+  x = lowering::widen(x);
   const Value zero = fill_like(x, 0.0), one = fill_like(x, 1.0), limit = fill_like(x, check.limit);
   if (check.kinds == kAll) return select(apply(Op::LessEqual, {apply(Op::Abs, {x}), limit}), zero, one);
   const Kinds signs = check.kinds & kInfinities;
@@ -54,7 +50,7 @@ std::string places_of(const Graph& graph, std::span<const Check> checks) {
   std::vector<std::string> places;
   const auto name = [&](NodeId id) {
     const NodeRef x = NodeRef(graph, id).source();
-    const std::string module = x->module.substr(0, x->module.rfind(kExcludedMark));
+    const std::string module = unmarked(x->module);
     const std::string place = module.empty() ? "a value in the model" : fmt::format("a value in '{}'", module);
     if (!x.is(Prim::Input) && std::ranges::count(places, place) == 0) places.push_back(place);
   };

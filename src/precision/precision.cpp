@@ -191,7 +191,7 @@ class Lowering {
     const Goal& goal = report_.goal;
     std::vector<Layer> layers = find_layers(graph_, goal.format, goal.weights_only);
     for (Layer& layer : layers) {
-      for (std::string& module : layer.modules) module = module.substr(0, module.rfind(kExcludedMark));
+      for (std::string& module : layer.modules) module = unmarked(module);
       if (!layer.has_own_scales || !has_rounded_weights(graph_, layer.products[0])) continue;
       report_.own_scales.insert(report_.own_scales.end(), layer.modules.begin(), layer.modules.end());
     }

@@ -135,7 +135,7 @@ Identity identify(const Graph& graph) {
       weights.insert(hashes[id]);
     }
     if ((x.is(Prim::MatMul) || x.is(Prim::Conv)) && hashes.contains(x.input(1).source().id())) {
-      code.insert(x->module.substr(0, x->module.rfind(kExcludedMark)) + hashes[x.input(1).source().id()]);
+      code.insert(unmarked(x->module) + hashes[x.input(1).source().id()]);
     }
     if ((!x.is(Add) && !x.is(Sub) && !x.is(Mul) && !x.is(Div)) || averaged_sum(x)) continue;
     for (const int side : {0, 1}) {

@@ -80,21 +80,16 @@ SharedLibrary companion(std::string_view stem) {
 }
 
 Finding diagnose() {
-  Finding finding{.name = "TensorRT"};
-  try {
-    const SharedLibrary found = open_any();
-    finding.path = to_utf8(found.path());
-    finding.version = cuda::dotted_version(version_of(found));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is part of the problem below
-  }
-  try {
+  return make_finding("TensorRT", /*required=*/false, [](Finding& finding) {
+    try {
+      const SharedLibrary found = open_any();
+      finding.path = to_utf8(found.path());
+      finding.version = cuda::dotted_version(version_of(found));
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is part of the problem below
+    }
     companion("nvonnxparser");
     onnx::require_protobuf();
-    finding.usable = true;
-  } catch (const Error& error) {
-    finding.problem = error.what();
-  }
-  return finding;
+  });
 }
 
 }  // namespace cupola::tensorrt
