@@ -45,6 +45,7 @@ struct Contest {
   void drop(Candidate& candidate, const std::exception& error) const;
 };
 
+// Gives each contest its estimated share of a run's time.
 void share_out(std::span<Contest> contests, Sizes hints);
 // It names the tactics too, so that a new one gets its chance.
 std::string cache_key(const Contest& contest, const Backend& backend, Sizes hints, const PlanOptions& options);

@@ -26,7 +26,7 @@ bool fits_tensor_map(const Group& group, const Operand& operand);
 // TF32.
 CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> box);
 // For one tap of a 2-D convolution whose kernel is [height, width]. The box is [channels, windows].
-// Groups are the last axis, and with `one_line` they replace the height.
+// Groups are the last axis. With groups and `one_line`, the images replace the height.
 CUtensorMap tap_map(MappedOperand image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
                     std::array<cuuint32_t, 2> box, bool one_line);
 
