@@ -54,10 +54,8 @@ class _Worker:
         self.buffers = [case.inputs(device, dtype, seed) for seed in range(_BUFFERS)]
 
     def timed(self, key: str, work: Callable[[], Any]) -> Any:
-        start = time.perf_counter()
-        value = work()
-        self.timing.synchroniser(self.task.device)()
-        self.figures[key] = (time.perf_counter() - start) * (1e3 if key.endswith("_ms") else 1)
+        value, seconds = self.timing.once(work, self.task.device)
+        self.figures[key] = seconds * (1e3 if key.endswith("_ms") else 1)
         return value
 
     def compile(self, model: Any, **settings: Any) -> Any:

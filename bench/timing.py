@@ -18,6 +18,14 @@ def synchroniser(device: str) -> Callable[[], None]:
     return torch.cuda.synchronize if device == "cuda" else lambda: None
 
 
+def once(work: Callable[[], Any], device: str) -> tuple[Any, float]:
+    """The work's result, and the seconds until the device has finished it."""
+    start = time.perf_counter()
+    value = work()
+    synchroniser(device)()
+    return value, time.perf_counter() - start
+
+
 def latency(function: Callable[..., Any], buffers: Buffers, device: str, calls: int) -> dict[str, float]:
     """What a caller waits, on the host's clock. Inputs rotate and recent outputs stay alive, as they do in use."""
     synchronise = synchroniser(device)

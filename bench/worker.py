@@ -53,10 +53,7 @@ class Measurement:
         self.write()
 
     def timed(self, entry: dict[str, Any], key: str, work: Callable[[], Any]) -> Any:
-        start = time.perf_counter()
-        value = work()
-        timing.synchroniser(self.device)()
-        entry[key] = time.perf_counter() - start
+        value, entry[key] = timing.once(work, self.device)
         return value
 
     @functools.cached_property

@@ -180,6 +180,8 @@ std::vector<const Operand*> operands_of(const Core& core);
 std::vector<Operand*> operands_of(Core& core);
 // A narrow product, or an attention with an 8-bit result. See ir/graph.hpp.
 bool is_narrow(const Group& group);
+// Beyond it a sum of products of bytes could overflow 32 bits.
+constexpr int64_t kLongestByteSum = 1 << 16;
 // Equal text means equal work. It is the key of tuning results.
 std::string to_string(const Group& group);
 // One short line for people, such as "matmul 128x768x3072 + gelu".

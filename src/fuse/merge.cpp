@@ -195,7 +195,7 @@ class Merger {
         second = consumer.program;
         first = adopt(*second, load.index, producer.program, store->index, count);
       }
-      if (first && !second && options_.samples && producer.has_core())
+      if (first && !second && options_.stages && producer.has_core())
         second = adopt_sample(*first, store->index, consumer.program);
       if (!first || !second || !reads_only_its_own(*first, *second)) continue;
       Draft merged{producer.core, std::move(*first), producer.modules, false, {}, producer.loop, producer.phase};

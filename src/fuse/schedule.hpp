@@ -55,8 +55,7 @@ struct FuseOptions {
   bool tf32_conv = false;
   bool norm_cores = false;   // the backend takes NormMatMulCore; otherwise the norm is a step of its own
   bool pairs = false;        // it takes products with a pair_distance
-  bool stages = false;       // it takes every Join but recurrences
-  bool samples = false;      // a store with a condition costs its products little
+  bool stages = false;       // it takes every Join but recurrences, and products whose stores have conditions
   bool waves = false;        // it runs small steps side by side
   bool images = false;       // a Conv for which is_image holds may have its channels apart
   bool recurrences = false;  // it takes groups with trips

@@ -27,8 +27,9 @@ int replaced_by(int slot, const Schedule& schedule, size_t id, const Kernel& ker
   for (int other = 0; other < std::ssize(step.buffers); ++other) {
     const int used = step.buffers[other];
     const Buffer& read = schedule.buffers[used];
-    if (read.kind == Buffer::Kind::Temporary && last[used] == id && kernel.may_overwrite(slot, other) &&
-        read.dtype == written.dtype && read.count == written.count && std::ranges::count(step.buffers, used) == 1) {
+    if (read.kind == Buffer::Kind::Temporary && last[used] == id && read.dtype == written.dtype &&
+        read.count == written.count && std::ranges::count(step.buffers, used) == 1 &&
+        kernel.may_overwrite(slot, other)) {
       return used;
     }
   }

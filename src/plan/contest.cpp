@@ -144,16 +144,12 @@ bool contends(const Candidate& candidate) { return candidate.kernel && !candidat
 // On a CPU a time depends on other processes, and on whether the workers had gone to sleep, so each gets more chances.
 void retime_in_turns(Contest& contest, Trial& trial) {
   constexpr int kRounds = 2;
-  // A trial finds the weights in cache, which flatters a library, since that does not fetch them ahead.
-  constexpr double kLibraryMargin = 1.1;
   for (int round = 0; round < kRounds; ++round) {
     for (Candidate& each : contest.candidates) {
       if (contends(each)) each.seconds = std::min(each.seconds, trial.time(each.kernel, contest.timings));
     }
   }
-  const auto cost = [](const Candidate& each) {
-    return std::pair(!contends(each), each.seconds * (each.tactic.prepares_each_size ? kLibraryMargin : 1));
-  };
+  const auto cost = [](const Candidate& each) { return std::pair(!contends(each), each.weighed_seconds()); };
   contest.winner = std::ranges::min_element(contest.candidates, {}, cost) - contest.candidates.begin();
 }
 

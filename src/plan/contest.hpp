@@ -22,6 +22,10 @@ struct Candidate {
   double build_seconds = 0;
   double seconds = 0;    // of one run alone; 0 where it was not timed
   bool checked = false;  // it has given the right result, at some size
+
+  // Its time as it counts in a choice. A library must win by a margin: its first call at each size is slow, and a trial
+  // finds the weights in cache, which flatters a kernel that does not fetch them ahead.
+  double weighed_seconds() const { return seconds * (tactic.prepares_each_size ? 1.1 : 1); }
 };
 
 struct Contest {

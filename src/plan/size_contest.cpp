@@ -19,8 +19,7 @@ constexpr size_t kLeastBuilds = 6, kBuildsPerStep = 5, kMostBuilds = 66;
 constexpr size_t kEntrants = 12;
 // One doubling away counts as this many places in a ranking.
 constexpr double kPlacesPerDoubling = 4;
-// A library's first call at each size is slow, so it must win by a margin, and is seldom tried beyond its first choice.
-constexpr double kLibraryMargin = 1.1;
+// A library's first call at each size is slow, so it is seldom tried beyond its first choice.
 constexpr int kPlacesPerLibraryRank = 6;
 constexpr int kRanksForAProfile = 8;
 // A second copy of the weights must save this much at some point.
@@ -29,7 +28,7 @@ constexpr double kAskedWeight = 4, kWorstSlowdown = 4;
 
 double cost_of(const Candidate& candidate) {
   if (!candidate.kernel || candidate.tactic.reference_only) return kNever;
-  return std::max(candidate.seconds, 1e-12) * (candidate.tactic.prepares_each_size ? kLibraryMargin : 1);
+  return std::max(candidate.weighed_seconds(), 1e-12);
 }
 
 // The best candidate that wants one of these packings, or the reference.

@@ -39,7 +39,7 @@ Schedule schedule_of(const Graph& lowered, FuseOptions options, const Target& ta
   if (progress) progress("optimising", 1, 2);
   options.norm_cores = target.normalises_in_matmul;
   options.pairs = target.pairs_columns;
-  options.stages = options.samples = target.fuses_stages;
+  options.stages = target.fuses_stages;
   options.recurrences = target.fuses_recurrences;
   options.images = target.convolves_images;
   options.waves = target.runs_side_by_side;

@@ -8,9 +8,6 @@
 
 namespace cupola::cpu {
 
-// Beyond it a sum of products of bytes could overflow 32 bits.
-constexpr int64_t kLongestByteSum = 1 << 16;
-
 struct ProductForm {
   Microkernels kernels;
   Group operands;  // the group, with the operands that come in words described as F32

@@ -12,16 +12,13 @@
 namespace cupola::cuda {
 namespace {
 
-// More products of bytes could overflow 32 bits.
-constexpr int64_t kDeepestSum = 1 << 16;
-
 // A MatMul is a convolution with one tap, whose input is a plain matrix.
 struct Product : Weights {
   Operand input;
   int weight_slot;
   std::array<int64_t, 2> kernel = {1, 1};
   std::optional<ConvAttr> conv;
-  bool one_line = false;
+  bool groups_of_lines = false;
   std::optional<NormAttr> norm;
   int moments_slot = -1, statistics_slot = -1;
   int64_t input_runs = 1;
@@ -49,9 +46,10 @@ std::optional<Halo> halo_of(const Group& group, const Product& product) {
               output[0] * output[1] * (output[2] + reach - shared)};
 }
 
-// As a 1-D convolution is. Its groups then need no fifth axis in the map, which would shorten its reach.
-bool is_one_line(const ConvCore& core) {
-  return core.x.shape[1] == 1 && core.output[1] == 1 && core.weight.shape[1] == 1 && core.attr.pad_before[0] == 0;
+// As a grouped 1-D convolution has. They need no fifth axis in the map, which would shorten its reach.
+bool has_groups_of_lines(const ConvCore& core) {
+  return core.attr.groups > 1 && core.x.shape[1] == 1 && core.output[1] == 1 && core.weight.shape[1] == 1 &&
+         core.attr.pad_before[0] == 0;
 }
 
 // The limits are those of an im2col tensor map of four axes, or of five.
@@ -61,7 +59,7 @@ bool fits_tap_map(const ConvCore& core, DType dtype) {
   const bool aligned = core.weight.shape[3].constant() * size_of(dtype) % 16 == 0 &&
                        core.weight.shape[0].constant() / conv.groups % 8 == 0;
   if (conv.groups > 1 && !aligned) return false;
-  const int64_t furthest = conv.groups > 1 && !is_one_line(core) ? 15 : 127;
+  const int64_t furthest = conv.groups > 1 && !has_groups_of_lines(core) ? 15 : 127;
   for (size_t axis = 0; axis < 2; ++axis) {
     const int64_t reach = (core.weight.shape[axis + 1].constant() - 1) * conv.dilation[axis];
     if (conv.stride[axis] > 8 || std::max({reach, conv.pad_before[axis], conv.pad_after[axis]}) > furthest)
@@ -82,7 +80,7 @@ std::optional<Product> product_of(const Group& group) {
   const DType dtype = group.slots[input.slot].dtype;
   const bool has_instruction =
       is_narrow(group) ? is_quantised(dtype) &&
-                             slot.count.constant() <= kDeepestSum * weight.shape[conv != nullptr ? 0 : 1].constant()
+                             slot.count.constant() <= kLongestByteSum * weight.shape[conv != nullptr ? 0 : 1].constant()
                        : is_half(dtype) || (matmul != nullptr ? matmul->allow_tf32 : conv->allow_tf32);
   if (!has_instruction || (matmul != nullptr ? input.shape[0] != 1 : !fits_tap_map(*conv, dtype))) return std::nullopt;
   Product product{{dtype, product_shape(group)[1].constant(), 1, weight.shape.back().constant()}, input, weight.slot};
@@ -94,7 +92,7 @@ std::optional<Product> product_of(const Group& group) {
     product.taps = product.kernel[0] * product.kernel[1];
     product.conv = conv->attr;
     product.groups = conv->attr.groups;
-    product.one_line = is_one_line(*conv);
+    product.groups_of_lines = has_groups_of_lines(*conv);
   }
   if (norm != nullptr) {
     if (product.channels % 8 != 0) return std::nullopt;
@@ -141,7 +139,7 @@ std::string gemm_source(const Gpu& gpu, const Group& group, const Product& produ
   source.constant("kStepElements", product.step_elements());
   source.constant("kStepsPerTap", product.steps_per_tap());
   source.constant("kConvGroups", product.groups);
-  source.constant("kGroupsOfLines", product.groups > 1 && product.one_line);
+  source.constant("kGroupsOfLines", product.groups_of_lines);
   source.constant("kTiledColumns", product.tiled_columns());
   source.constant("kIsConv", product.conv ? 1 : 0);
 
@@ -194,9 +192,9 @@ class GemmKernel final : public CudaKernel {
     const std::array box = {static_cast<cuuint32_t>(product_.step_elements()), static_cast<cuuint32_t>(share)};
     Arguments arguments;
     if (halo_) {
-      arguments.add(tap_map(input, halo_->window, {product_.kernel[0], 1}, box, product_.one_line));
+      arguments.add(tap_map(input, halo_->window, {product_.kernel[0], 1}, box, product_.groups_of_lines));
     } else if (product_.conv) {
-      arguments.add(tap_map(input, *product_.conv, product_.kernel, box, product_.one_line));
+      arguments.add(tap_map(input, *product_.conv, product_.kernel, box, product_.groups_of_lines));
     } else {
       arguments.add(box_map(input, box));
     }

@@ -67,7 +67,7 @@ CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> bo
 }
 
 CUtensorMap tap_map(MappedOperand image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
-                    std::array<cuuint32_t, 2> box, bool one_line) {
+                    std::array<cuuint32_t, 2> box, bool groups_of_lines) {
   // The corners bound the first tap of each window, measured from the image's corners, width first.
   std::array<int, 3> lower{}, upper{};
   std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
@@ -82,7 +82,7 @@ CUtensorMap tap_map(MappedOperand image, const ConvAttr& conv, std::array<int64_
     upper[1 - axis] = static_cast<int>(conv.pad_after[axis] - (kernel[axis] - 1) * conv.dilation[axis]);
     steps[2 - axis] = static_cast<cuuint32_t>(conv.stride[axis]);
   }
-  if (conv.groups > 1 && one_line) {
+  if (groups_of_lines) {
     // The images take the place of the height.
     image.sizes.erase(image.sizes.begin() + 2);
     image.strides.erase(image.strides.begin() + 1);

@@ -26,9 +26,9 @@ bool fits_tensor_map(const Group& group, const Operand& operand);
 // TF32.
 CUtensorMap box_map(const MappedOperand& operand, std::span<const cuuint32_t> box);
 // For one tap of a 2-D convolution whose kernel is [height, width]. The box is [channels, windows].
-// Groups are the last axis. With groups and `one_line`, the images replace the height.
+// Groups are the last axis. With `groups_of_lines`, the images replace the height.
 CUtensorMap tap_map(MappedOperand image, const ConvAttr& conv, std::array<int64_t, 2> kernel,
-                    std::array<cuuint32_t, 2> box, bool one_line);
+                    std::array<cuuint32_t, 2> box, bool groups_of_lines);
 
 // Defines one wgmma of 64 rows, `columns` columns and 32 bytes of depth (F32 means TF32):
 //   INLINE void name(Sum (&sums)[columns / 2], A a, u64 b, bool accumulate);

@@ -155,10 +155,10 @@ Folders search_folders() {
   return folders;
 }
 
-void open_companion(const SharedLibrary& library, const LibrarySpec& spec) {
+SharedLibrary open_companion(const SharedLibrary& library, const LibrarySpec& spec) {
   Folders folders = search_folders();
   folders.insert(folders.begin(), library.path().parent_path());
-  open_library(spec, folders);
+  return open_library(spec, folders);
 }
 
 }  // namespace cupola::cuda

@@ -27,7 +27,7 @@ Folders system_folders(const std::filesystem::path& top);
 Folders search_folders();
 
 // Opens a part of `library`, from beside it if it is there.
-void open_companion(const SharedLibrary& library, const LibrarySpec& spec);
+SharedLibrary open_companion(const SharedLibrary& library, const LibrarySpec& spec);
 
 // "9.14.1", from 91401.
 inline std::string dotted_version(size_t version) {

@@ -73,11 +73,7 @@ const SharedLibrary& library() {
   return opened.get();
 }
 
-SharedLibrary companion(std::string_view stem) {
-  Folders folders = cuda::search_folders();
-  folders.insert(folders.begin(), library().path().parent_path());
-  return open_library(spec_of(stem), folders);
-}
+SharedLibrary companion(std::string_view stem) { return cuda::open_companion(library(), spec_of(stem)); }
 
 Finding diagnose() {
   return make_finding("TensorRT", /*required=*/false, [](Finding& finding) {

@@ -9,7 +9,7 @@
 
 namespace cupola::testing {
 
-constexpr FuseOptions kWholeSteps{.pairs = true, .stages = true, .samples = true, .waves = true};
+constexpr FuseOptions kWholeSteps{.pairs = true, .stages = true, .waves = true};
 
 void for_each_instruction_set(const std::function<void()>& check);
 

@@ -80,7 +80,7 @@ struct Subject {
   void define(const Case& test_case) {
     test_case.define(model);
     model.options.norm_cores = model.options.pairs = model.options.stages = model.options.images = true;
-    model.options.recurrences = model.options.samples = true;
+    model.options.recurrences = true;
     schedule = fuse(model.graph, model.options);
   }
 

@@ -41,7 +41,7 @@ TEST(WholeSteps, AProductTakesInThePoolingOrTheProductAfterIt) {
     if (!pools && !test_case.name.starts_with("matmul_then")) continue;
     Model m;
     test_case.define(m);
-    const Schedule schedule = fuse(m.graph, {.stages = true, .samples = true, .images = true});
+    const Schedule schedule = fuse(m.graph, {.stages = true, .images = true});
     std::string steps;
     for (const Step& step : schedule.steps) steps += describe(step.group) + "\n";
     EXPECT_THAT(steps, HasSubstr(pools ? "pooled" : "then matmul")) << test_case.name;
@@ -52,7 +52,7 @@ TEST(WholeSteps, AProductStoresTheSampleOfItsRowsThatWouldBeCopied) {
   for (const char* name : {"matmul_with_a_sample", "matmul_then_matmul_with_a_sample"}) {
     Model m;
     std::ranges::find(all_cases(), name, &Case::name)->define(m);
-    EXPECT_EQ(fuse(m.graph, {.stages = true, .samples = true}).steps.size(), 1) << name;
+    EXPECT_EQ(fuse(m.graph, {.stages = true}).steps.size(), 1) << name;
   }
 }
 

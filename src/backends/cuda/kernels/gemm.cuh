@@ -155,6 +155,7 @@ INLINE void multiply(const Work& work, SharedMemory shared, int warp, int n, Cur
 #pragma unroll
   for (auto& slab : sums) pin_registers(slab);
   cursor.release(shared);
+  // It keeps the assembler from putting that release off until the epilogue.
   if constexpr (kPersistent) __syncwarp();
 }
 
