@@ -11,7 +11,19 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _assignments, _caches, _detection, _eager, _encoders, _guards, _haste, _recurrent, _trees, logging
+from cupola import (
+    _assignments,
+    _caches,
+    _detection,
+    _eager,
+    _encoders,
+    _finite,
+    _guards,
+    _haste,
+    _recurrent,
+    _trees,
+    logging,
+)
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
 from cupola._specs import Input
@@ -33,6 +45,7 @@ def trace(model: torch.nn.Module, examples: Examples) -> ExportedProgram:
     if training and _code_of(program) != _code_of(_export_somehow(model, examples, in_eval_mode=True)):
         raise InvalidArgumentError("the model is in training mode, which changes its result: call model.eval() first")
     _name_inputs(program, examples.specs)
+    _finite.warn_if_assumed(program)
     return program
 
 
@@ -163,6 +176,7 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
         _recurrent.whole_layers(),
         _detection.any_number_of_boxes(),
         _encoders.as_in_inference(),
+        _finite.assumed(),
     ):
         try:
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)

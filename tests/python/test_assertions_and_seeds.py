@@ -45,6 +45,35 @@ def test_a_partly_compiled_model_keeps_its_assertion():
         fast(-torch.ones(3))
 
 
+def clamps_an_overflow(x):
+    return x.clamp(-9, 9) if not torch.isfinite(x).all() else x * 2
+
+
+def mends_nans(x):
+    return x.nan_to_num() if x.isnan().any() or (x.isinf() | ~x.isfinite()).any() else x * 2
+
+
+def refuses_nans(x):
+    assert not torch.any(torch.isnan(x))
+    return x * 2
+
+
+@pytest.mark.parametrize("function", [clamps_an_overflow, mends_nans, refuses_nans])
+def test_a_branch_for_values_that_are_not_finite_raises(device, capfd, function):
+    x = torch.tensor([1.0, 20.0], device=device)
+    fast = compiled(function, x)
+    assert capfd.readouterr().err.count("only the side for finite values") == 1
+    with pytest.raises(cupola.CupolaError, match="compiled for finite values only"):
+        fast(x * torch.tensor([1, torch.nan], device=device))
+        fast.synchronize()
+    assert fast(-x).tolist() == [-2, -40]
+
+
+def test_a_branch_on_anything_else_is_refused():
+    with pytest.raises(cupola.UnsupportedError, match="data-dependent"):
+        compiled(lambda x: x if (x.isnan() | (x > 0)).any() else -x, torch.ones(2))
+
+
 def test_random_numbers_follow_the_seed(device):
     x = torch.zeros(64, device=device)
     states = torch.get_rng_state(), torch.cuda.get_rng_state() if device == "cuda" else None

@@ -3,6 +3,7 @@
 A seeded handful run by default. CUPOLA_MODEL_FAMILIES is "all", a seed, or names with commas between them.
 """
 
+import copy
 import functools
 import os
 import random
@@ -57,6 +58,13 @@ def test_a_family_compiles_whole(family, device):
     fast = cupola.compile(model, kwarg_inputs=draw(arguments, device, 1), require_full_compilation=True, check=False)
     report = assert_matches(fast, model, **draw(arguments, device, 2))
     assert device == "cuda" or report.bound < 1e-3, "these weights make the model chaotic, so any answer would pass"
+
+
+def test_bart_compiles_in_half_precision(device):
+    """Its encoder then looks for an overflow after each layer."""
+    model, arguments = copy.deepcopy(model_of("bart", device)).half(), FAMILIES["bart"][1]
+    fast = cupola.compile(model, kwarg_inputs=draw(arguments, device, 1), require_full_compilation=True, check=False)
+    assert_matches(fast, model, **draw(arguments, device, 2))
 
 
 def test_a_decoder_takes_the_cache_that_it_gave(device):
