@@ -22,11 +22,12 @@ Graph optimise(const Graph& original, const Target& target, const Evaluator& eva
   Graph graph = fold(simplify(original));
 
   // Attention comes before scales are folded, so that it takes its own scale and the weights need not change.
-  graph = fold(simplify(recognise_attention(graph)));
+  graph = fold(simplify(recognise_attention(rejoin_slices(graph))));
   graph = simplify_attention(graph);
 
   // Folding leaves each matmul with at most one bias, which merging can then join.
-  graph = fold(normalise_matmuls(flatten_convs(graph), target));
+  // A convolution that becomes a matmul copies its patches anyway, and pads them as it does.
+  graph = fold(fold_padding(normalise_matmuls(flatten_convs(graph), target), target));
   graph = fold(fold_scales(graph));
   // A target without matrix units saves as much by Winograd's method.
   if (target.depth_alignment_bytes > 0) graph = fold_upsampling(graph);

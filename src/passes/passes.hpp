@@ -14,6 +14,9 @@ Graph hoist_broadcasts(const Graph& graph);
 // Evaluates what depends on no input and no symbol. Views stay views, but weight operands become dense constants.
 Graph fold_constants(Graph graph, const Evaluator& evaluator);
 
+// Makes one view of a concatenation of a tensor's evenly spaced slices, as where pixels move into channels.
+Graph rejoin_slices(const Graph& graph);
+
 // Replaces matmul, scale, mask, softmax and matmul by Attention.
 Graph recognise_attention(const Graph& graph);
 
@@ -25,6 +28,9 @@ Graph flatten_convs(const Graph& graph);
 
 // Makes matmuls of 1x1 convolutions and of batches that share a weight, and has them read their rows in order.
 Graph normalise_matmuls(const Graph& graph, const Target& target);
+
+// Makes the zeros that a model puts round a convolution's input part of the convolution's own padding.
+Graph fold_padding(const Graph& graph, const Target& target);
 
 // Folds constant scales and shifts of each column of a MatMul or Conv into its weights and one bias.
 Graph fold_scales(const Graph& graph);

@@ -20,11 +20,39 @@ struct Pattern {
   NodeRef scores;  // the first matmul
   Shape shape;     // of the softmax
   double scale = 1;
+  std::optional<NodeRef> temperature;  // multiplies the scores too, and is the same for all of a query's keys
   std::vector<NodeRef> masks;  // floats that are added to the scores, or one Bool that selects them or `hidden_score`
   bool true_hides = false;
   double hidden_score = 0;
   bool is_safe = false;  // its softmax gives zeros for a row of -inf, as Attention does
 };
+
+// The source of `x`, or what that was widened from, if it is of this type.
+std::optional<NodeRef> source_in(DType dtype, NodeRef x) {
+  const NodeRef source = x.source();
+  if (source->dtype == dtype) return source;
+  const bool is_widened = source.is(Prim::Cast) && source->dtype == DType::F32 && source.input(0)->dtype == dtype;
+  return is_widened ? std::optional(source.input(0)) : std::nullopt;
+}
+
+NodeRef past_views_and_casts(NodeRef x) {
+  while (x.is(Prim::View) || (x.is(Prim::Cast) && is_float(x->dtype))) x = x.input(0);
+  return x;
+}
+
+// It was divided by a root of a sum of its own squares, so it is at most 1.
+bool is_normalised(NodeRef x) {
+  x = past_views_and_casts(x);
+  if (!x.is(Op::Div)) return false;
+  NodeRef norm = past_views_and_casts(x.input(1));
+  if (norm.is(Op::Max)) norm = past_views_and_casts(norm.input(0));
+  if (!norm.is(Op::Sqrt)) return false;
+  const NodeRef sum = past_views_and_casts(norm.input(0));
+  if (!sum.is(Prim::Reduce) || sum->as<ReduceAttr>().op != Op::Add || !sum.input(0).is(Op::Mul)) return false;
+  const NodeRef square = sum.input(0);
+  return square->inputs[0] == square->inputs[1] &&
+         past_views_and_casts(square.input(0)).id() == past_views_and_casts(x.input(0)).id();
+}
 
 // Walks back from the second matmul. Nothing outside the pattern may use a node in it.
 class Matcher {
@@ -43,7 +71,7 @@ class Matcher {
     Pattern pattern{.scores = *logits, .shape = weights->shape, .is_safe = tested.has_value()};
     // The maximum and the subtraction both use the logits.
     for (int users = 2; uses_[pattern.scores.id()] == users; users = 1) {
-      if (pattern.scores.is(Prim::MatMul)) return fits(pattern.scores, product) ? std::optional(pattern) : std::nullopt;
+      if (pattern.scores.is(Prim::MatMul)) return fits(pattern, product) ? std::optional(pattern) : std::nullopt;
       if (!step_back(pattern)) break;
     }
     return std::nullopt;
@@ -93,7 +121,7 @@ class Matcher {
 
   bool leads_to_matmul(NodeRef x, size_t sums = kMostMasks) const {
     for (x = skip_conversions(x); as_scaled(x);) x = skip_conversions(as_scaled(x)->value);
-    if (!x.is(Op::Add) || sums == 0) return x.is(Prim::MatMul);
+    if ((!x.is(Op::Add) && !x.is(Op::Mul)) || sums == 0) return x.is(Prim::MatMul);
     return leads_to_matmul(x.input(0), sums - 1) || leads_to_matmul(x.input(1), sums - 1);
   }
 
@@ -108,15 +136,21 @@ class Matcher {
       pattern.scores = scaled->value;
       return true;
     }
+    if (pattern.temperature || (!x.is(Op::Mul) && !x.is(Op::Add) && !x.is(Op::Select))) return false;
+    const int side = leads_to_matmul(x.input(0)) ? 0 : 1;
+    if (x.is(Op::Mul)) {
+      pattern.scores = x.input(side);
+      pattern.temperature = x.input(1 - side);
+      return !depends_on_axis(pattern.temperature->index(), x->rank() - 1);
+    }
     // Nothing may scale a mask.
     if (pattern.masks.size() == kMostMasks || pattern.hidden_score != 0 || pattern.scale != 1) return false;
     if (x.is(Op::Add)) {
-      const int side = leads_to_matmul(x.input(0)) ? 0 : 1;
       pattern.scores = x.input(side);
       pattern.masks.push_back(x.input(1 - side));
       return true;
     }
-    if (!x.is(Op::Select) || !pattern.masks.empty()) return false;
+    if (!pattern.masks.empty()) return false;
     pattern.true_hides = x.input(1).is(Prim::Fill);
     pattern.hidden_score = x.input(pattern.true_hides ? 1 : 2).fill_value().value_or(0);
     pattern.hidden_score = as_double(round_to(x->dtype, pattern.hidden_score));
@@ -125,13 +159,26 @@ class Matcher {
     return pattern.hidden_score <= kHidingScore;
   }
 
-  static bool fits(NodeRef scores, NodeRef product) {
+  static bool fits(const Pattern& pattern, NodeRef product) {
+    const NodeRef scores = pattern.scores;
+    const DType dtype = product->dtype;
+    // Attention sums in F32, so it loses nothing by taking what the model widens as it was.
+    if (!source_in(dtype, scores.input(0)) || !source_in(dtype, scores.input(1))) return false;
+    // The temperature goes into the queries, which must neither overflow nor lose bits that matter.
+    if (pattern.temperature && (!source_in(dtype, *pattern.temperature) || !is_normalised(scores.input(0)) ||
+                                !is_normalised(scores.input(1)))) {
+      return false;
+    }
+    for (const NodeRef term : pattern.masks) {
+      // A sum of masks could overflow a narrower type.
+      const bool suits = term->dtype == dtype || (pattern.masks.size() == 1 && source_in(dtype, term));
+      if (term->dtype != DType::Bool && !suits) return false;
+    }
     const auto is_head_size = [](const Expr& size) {
       return size.is_constant() && size.constant() > 0 && size.constant() <= kMostHeadSize;
     };
-    return (is_half(scores->dtype) || scores->dtype == DType::F32) && product->dtype == scores->dtype &&
-           scores->shape == product.input(0)->shape && scores->shape[2] != 0 &&
-           is_head_size(scores.input(0)->shape[2]) && is_head_size(product->shape[2]);
+    return (is_half(dtype) || dtype == DType::F32) && scores->shape == product.input(0)->shape &&
+           scores->shape[2] != 0 && is_head_size(scores.input(0)->shape[2]) && is_head_size(product->shape[2]);
   }
 
   std::vector<int> uses_;
@@ -177,23 +224,22 @@ void keep_hidden_rows(const Pattern& pattern, Value& q, Value& mask) {
   const auto best_is = [&](double value) { return apply(Op::Equal, {best, fill_like(best, value)}); };
   if (!pattern.is_safe) mask = select(best_is(-kInfinity), fill_like(mask, kNaN), mask);
   // Adding the lowest F16 swallows a score in F16, but not in the F32 that Attention computes in.
-  if (mask.dtype() == DType::F16) q = replace_queries(q, best_is(kLowestHalf), 0);
+  if (pattern.masks[0]->dtype == DType::F16) q = replace_queries(q, best_is(kLowestHalf), 0);
 }
 
 Value build_attention(Rewriter& rewriter, const Pattern& pattern, NodeRef product) {
   const Expr heads = count_heads(pattern), batches = *exact_div(product->shape[0], heads);
   const auto split = [&](NodeRef old) {
-    const Value x = rewriter[old];
+    const NodeRef source = old->dtype == DType::Bool ? old.source() : *source_in(product->dtype, old);
+    const Value x = view(rewriter[source], old->shape, old.index());
     return reshape(x, {batches, heads, x.size(-2), x.size(-1)});
   };
   Value q = permute(split(pattern.scores.input(0)), {0, 2, 1, 3});
+  if (pattern.temperature) q = q * permute(slice(split(*pattern.temperature), 3, 0, 1), {0, 2, 1, 3});
   const Value k = permute(split(pattern.scores.input(1)), {0, 2, 1, 3});
   const Value v = permute(split(product.input(1)), {0, 3, 1, 2});
   Value mask;
-  for (const NodeRef term : pattern.masks) {
-    if (term->dtype != DType::Bool && term->dtype != q.dtype()) return {};
-    mask = mask ? split(term) + mask : split(term);
-  }
+  for (const NodeRef term : pattern.masks) mask = mask ? split(term) + mask : split(term);
   if (mask) {
     if (pattern.true_hides) mask = apply(Op::Not, {mask});
     if (classify_mask(mask) == MaskKind::Unknown) keep_hidden_rows(pattern, q, mask);

@@ -9,6 +9,8 @@ struct Target {
   // Matrix units read channels in runs of this many bytes. Convolutions and matmuls with a narrower or ragged
   // depth are rearranged and padded to suit. Zero leaves them alone.
   int64_t depth_alignment_bytes = 0;
+  // Its fast convolutions, apart from depthwise ones, may need equal padding at both ends of an axis.
+  bool prefers_even_padding = false;
   // It runs NormMatMul as one kernel.
   bool normalises_in_matmul = false;
   // It has a kernel for 2-D convolutions of up to four channels, so an image needs no padding.

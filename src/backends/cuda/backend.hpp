@@ -14,6 +14,7 @@ namespace cupola::cuda {
 
 constexpr Target target_for(int arch) {
   return {.depth_alignment_bytes = 16,
+          .prefers_even_padding = true,
           .normalises_in_matmul = arch == 90,
           .convolves_images = arch == 90,
           .pairs_columns = arch == 90,

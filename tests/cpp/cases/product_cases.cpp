@@ -284,6 +284,11 @@ void add_conv_cases(Cases& cases) {
   add("depthwise_5x5_dilated", {F16}, {2, 17, 13, 20}, {20, 5, 1, 3, 20}, kGelu);
   add("depthwise_16x16_on_5_channels", {F32}, {1, 20, 21, 5}, {5, 16, 1, 1, 5}, kPlain);
   add("depthwise_two_results_a_channel", {F16}, {1, 12, 12, 16}, {32, 3, 1, 1, 16}, kBias);
+  cases.add("depthwise_with_uneven_padding", {F16, F32}, [](Model& m, DType t) {
+    const Value x = m.input(t, {2, 14, 18, 40});
+    m.output(conv(x, m.weight(t, {40, 3, 3, 1}), {{2, 2}, {1, 1}, {0, 0}, {1, 1}, 40}));
+    m.output(conv(x, m.weight(t, {40, 1, 7, 1}), {{1, 1}, {1, 1}, {0, 6}, {0, 0}, 40}));
+  });
   cases.add("depthwise_dynamic", [](Model& m) {
     const Shape image = {m.size({8, 1, 3}), m.size({28, 1, 9}), m.size({28, 2, 37}), 48};
     m.output(with_ending(m, convolve(m, m.input(F16, image), {48, 3, 1, 1, 48}), kResidualRelu));

@@ -67,6 +67,29 @@ TEST_F(AttentionPasses, RecognisesItWrittenByHand) {
   expect_attention(false, false);
 }
 
+TEST_F(AttentionPasses, ScoresMayBeWiderThanTheirOperands) {
+  dtype_ = DType::F16;
+  const auto widened = [&] { return cast(permute(heads(), {0, 2, 1, 3}), DType::F32); };
+  // In F32 the lowest F16 swallows no score, so a row that is all hidden still has its own weights.
+  const Value scores = batched(widened(), widened()) + cast(padding(dtype_, 0, -65504), DType::F32);
+  optimise_and_compare({batched(cast(softmax(scores), dtype_), permute(heads(), {0, 2, 3, 1}))});
+  expect_attention(false, true);
+}
+
+TEST_F(AttentionPasses, OnlyCosinesTakeATemperatureForEachHead) {
+  const auto unit = [&] {
+    const Value x = permute(heads(), {0, 2, 1, 3}), norm = apply(Op::Sqrt, {reduce(Op::Add, x * x, {3})});
+    return x / apply(Op::Max, {norm, fill_like(norm, 1e-12)});
+  };
+  const auto attend = [&](Value logits) { return batched(softmax(logits), permute(heads(), {0, 2, 3, 1})); };
+  const auto for_each_head = [&] { return weight({4, 1, 1}, 1, 10); };
+  optimise_and_compare({attend(batched(unit(), unit()) * for_each_head() + weight({4, 6, 6})),
+                        attend((batched(unit(), unit()) + weight({4, 6, 6})) * for_each_head()),
+                        attend(batched(unit(), unit()) * weight({6})),
+                        by_hand([&](Value scores) { return scores * for_each_head(); })});
+  EXPECT_EQ(count(Prim::Attention), 1);
+}
+
 TEST_F(AttentionPasses, AttendsOnlyFromTheQueriesThatAreRead) {
   length_ = symbol(5, 100) + 4;
   const auto through_a_layer = [&](Value mask, bool causal) {

@@ -244,6 +244,62 @@ TEST_F(FlattenConvs, OnlyAFilterThatSpansTimeAndSpaceStaysInThreeDimensions) {
   EXPECT_EQ(ranks, (std::vector{4, 4, 5, 5}));
 }
 
+class FoldPadding : public PassTest {
+ protected:
+  static Value padded(Value x, int64_t before, int64_t after, double value = 0) {
+    return pad(x, Shape{0, 0, before, before}, Shape{0, 0, after, after}, value);
+  }
+};
+
+TEST_F(FoldPadding, ZerosRoundAnImageNeedNoKernel) {
+  const Value x = permute(input({2, 9, symbol(7, 100) + 2, 8}), {0, 3, 1, 2});
+  const auto channels_last = [](Value y) { return permute(y, {0, 2, 3, 1}); };
+  optimise_and_compare({channels_last(conv2d(padded(x, 0, 1), 5, 3, 2)),
+                        channels_last(conv2d(padded(padded(x, 2, 0), 1, 1), 5, 3, 1, 1, 2)),
+                        channels_last(conv2d(padded(x, -1, 2), 5, 2))});
+  EXPECT_EQ(kernels(), 3);
+  EXPECT_EQ(all(Prim::Conv)[1].as<ConvAttr>().pad_before, (std::vector<int64_t>{4, 4}));
+}
+
+TEST_F(FoldPadding, OtherBordersStay) {
+  const Value x = input({2, 8, 9, 7});
+  const Value more_channels = pad(x, Shape{0, 1, 1, 1}, Shape{0, 0, 1, 1}, 0.0);
+  const Value every_other = slice(padded(x, 3, 3), 3, 0, 6, 2);
+  optimise_and_compare({conv2d(padded(x, 1, 1, 0.5), 5, 3), conv2d(more_channels, 5, 3), conv2d(every_other, 5, 3),
+                        conv2d(padded(x, 1, 1) + fill_like(padded(x, 1, 1), 1.0), 5, 3)});
+  for (const Node& each : all(Prim::Conv)) EXPECT_EQ(each.as<ConvAttr>().pad_before, (std::vector<int64_t>{0, 0}));
+}
+
+TEST_F(FoldPadding, ATargetMayKeepItsPaddingEven) {
+  const Value x = input({2, 8, 9, 7});
+  optimise_and_compare({conv2d(padded(x, 1, 1), 5, 3), conv2d(padded(x, 0, 1), 5, 3)}, {.prefers_even_padding = true});
+  EXPECT_EQ(all(Prim::Conv)[0].as<ConvAttr>().pad_after, (std::vector<int64_t>{1, 1}));
+  EXPECT_EQ(all(Prim::Conv)[1].as<ConvAttr>().pad_after, (std::vector<int64_t>{0, 0}));
+}
+
+class RejoinSlices : public PassTest {
+ protected:
+  // Every other pixel from each of these corners, side by side.
+  Value merged(const std::vector<std::pair<int, int>>& corners) {
+    const Value x = input({2, 6, 2 * width_, 5});
+    std::vector<Value> parts;
+    for (const auto& [y, left] : corners) parts.push_back(slice(slice(x, 1, y, 3, 2), 2, left, width_, 2));
+    return concat(parts, 3);
+  }
+
+  Expr width_ = symbol(4, 100);
+};
+
+TEST_F(RejoinSlices, PixelsMoveIntoChannelsInOneKernel) {
+  optimise_and_compare({merged({{0, 0}, {1, 0}, {0, 1}, {1, 1}}), merged({{1, 1}, {1, 0}, {0, 1}, {0, 0}})});
+  EXPECT_EQ(kernels(), 2);
+}
+
+TEST_F(RejoinSlices, PartsInNoEvenOrderAreConcatenated) {
+  optimise_and_compare({merged({{0, 0}, {1, 0}, {1, 1}, {0, 1}})});
+  EXPECT_EQ(count(Prim::Concat), 1);
+}
+
 using FoldUpsampling = PassTest;
 
 TEST_F(FoldUpsampling, OnlyAnImageThatWasDoubledBothWaysIsConvolvedSmall) {
