@@ -22,6 +22,19 @@ int quantise(ProgramWriter& writer, int x, const QuantiseAttr& attr) {
   return with(Op::Mul, with(Op::Sub, writer.cast(x, DType::F32), attr.zero_point), attr.scale);
 }
 
+// Whether it is a table, such as a resize's, that holds only positions below `extent`. Weights may change, so they
+// keep their checks, and with them their kernels.
+bool is_within(const Graph& graph, NodeId indices, const Expr& extent) {
+  const Node& node = graph[graph[indices].prim == Prim::View ? graph[indices].inputs[0] : indices];
+  const auto* table = std::get_if<ConstantAttr>(&node.attr);
+  if (table == nullptr || !table->name.empty()) return false;
+  const int64_t limit = extent.range().min;
+  for (int64_t at = 0, count = table->tensor.count(); at < count; ++at) {
+    if (const int64_t position = as_int(table->tensor.at(at)); position < 0 || position >= limit) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void add_module(Draft& step, const std::string& module) {
@@ -73,6 +86,7 @@ Inliner::Resolved Inliner::resolve(const IndexMap& map, std::span<const NodeId> 
     if (atom.kind == Atom::Kind::Symbol) return std::nullopt;
     if (atom.kind == Atom::Kind::Axis) return position[atom.id];
     const int given = element(indices[atom.id], position);
+    if (is_within(graph_, indices[atom.id], atom.a)) return Expr::value(given, atom.a);
     const int zero = writer_.index(0), limit = writer_.index(atom.a);
     const int not_negative = writer_.apply(Op::LessEqual, zero, given);
     const int in_range = writer_.both(not_negative, writer_.apply(Op::Less, given, limit));

@@ -40,6 +40,20 @@ std::vector<double> slopes(const Expr& index, std::span<const int64_t> extents) 
   return result;
 }
 
+// The index, where each value from data counts as one step along those of its axes that nothing else moves along.
+// So the result of a resize or a look-up keeps the layout of its source.
+Expr with_values_as_steps(const Expr& index, const Program& program, const std::vector<Placement>& placements) {
+  return substitute(index, [&](const Atom& atom) -> std::optional<Expr> {
+    if (atom.kind != Atom::Kind::Value) return std::nullopt;
+    Expr steps = 0;
+    for (int axis = 0; axis < program.rank(); ++axis) {
+      if ((placements[atom.id].axes >> axis & 1U) != 0 && !depends_on(index, Atom::Kind::Axis, axis))
+        steps = steps + Expr::axis(axis, program.loops[axis]);
+    }
+    return steps;
+  });
+}
+
 int count_divisions(const Program& program) {
   int count = 0;
   for (const Instruction& instruction : program.code) {
@@ -118,9 +132,12 @@ std::vector<int> memory_order(const Program& program) {
   // The widest access decides. Among equals a store does, since scattered writes cost more than scattered reads.
   std::vector<double> deciding(extents.size());
   double widest = 0;
+  const std::vector<Placement> placements = place(program);
   for (const Instruction& instruction : program.code) {
     if (instruction.code != Code::Load && !instruction.writes()) continue;
-    const std::vector<double> slope = slopes(instruction.index, extents);
+    const bool gathers = !instruction.writes() && depends_on(instruction.index, Atom::Kind::Value);
+    const std::vector<double> slope =
+        slopes(gathers ? with_values_as_steps(instruction.index, program, placements) : instruction.index, extents);
     double width = instruction.writes() ? 1.5 : 1;
     for (size_t axis = 0; axis < extents.size(); ++axis)
       width *= slope[axis] > 0 ? static_cast<double>(extents[axis]) : 1;
