@@ -56,6 +56,24 @@ TEST_F(Fusion, ANormIsOneKernelThatStoresOnlyItsResult) {
   EXPECT_EQ(schedule_.steps[0].group.slots.size(), 3);
 }
 
+TEST_F(Fusion, AResizeKeepsItsLayoutAndChecksOnlyADoubtfulTable) {
+  const Value x = input({2, 32, 5, 5}, {0, 2, 3, 1});
+  const auto resized = [&](int64_t last, const std::string& name) {
+    const Tensor table = Tensor::allocate(DType::I64, {9});
+    for (int64_t i = 0; i < 9; ++i) table.set(i, i * last / 8);
+    const Value positions = builder_.constant(table, name);
+    const Shape shape = {2, 32, 9, 9};
+    return gather(x, shape, {Expr::axis(0, 2), Expr::axis(1, 32), Expr::value(0, 5), Expr::value(1, 5)},
+                  {reshape(positions, {9, 1}), positions});
+  };
+  const Value joined = concat(std::array{resized(4, ""), resized(5, ""), resized(4, "buffer")}, 1);
+  ASSERT_EQ(steps_for(conv_relu(joined, 8)).size(), 4);
+  for (int step = 0; step < 3; ++step) {
+    const std::vector<Instruction>& code = schedule_.steps[step].group.program.code;
+    EXPECT_EQ(std::ranges::count(code, Instruction::Code::Check, &Instruction::code), step > 0);
+  }
+}
+
 TEST_F(Fusion, AGroupNormOnChannelsLastIsOneKernel) {
   const Value x = input({2, 32, 5, 5}, {0, 2, 3, 1});
   const Value y = reshape(norm(reshape(x, {2, 4, 200}), {2}), x.shape()) * weight({32, 1, 1});
