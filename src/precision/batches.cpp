@@ -1,6 +1,7 @@
 #include "precision/batches.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 
@@ -56,8 +57,10 @@ class Regrouper {
   }
 
  private:
+  // An export may give a mask's batch a symbol of its own, so the same range will do.
   bool is_batched(size_t input) const {
-    return !ports_[input].shape.empty() && ports_[input].shape[0] == ports_[0].shape[0];
+    const auto range = [](const Port& port) { return std::array{port.min[0], port.opt[0], port.max[0]}; };
+    return !ports_[input].shape.empty() && range(ports_[input]) == range(ports_[0]);
   }
 
   bool needs_regrouping(const Batch& batch) const {

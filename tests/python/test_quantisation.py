@@ -232,6 +232,17 @@ def test_data_as_loaders_give_it():
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+def test_batches_are_regrouped_where_each_input_has_its_own_size():
+    class Masked(nn.Sequential):
+        def forward(self, x, mask):
+            return super().forward(x), mask.sum()
+
+    model, x = Masked(*chain()).eval(), torch.randn(32, 32)
+    rows = cupola.Input(min_shape=(2, 32), opt_shape=(4, 32), max_shape=(8, 32))
+    fast = cupola.compile(model, inputs=[rows, rows], **INT8, calibrator=[(each, each) for each in x.split(16)])
+    assert relative_error(fast(x[:8], x[:3])[0], model(x[:8], x[:3])[0]) < 0.05
+
+
 def test_dynamic_sizes_and_refit():
     model, x = chain(), torch.randn(64, 32)
     rows = cupola.Input(min_shape=(0, 32), opt_shape=(4, 32), max_shape=(64, 32))
