@@ -44,6 +44,7 @@ def worth_following(graph: fx.GraphModule, examples: Sequence[Any]) -> list[int]
 
     Those are a convolution's and the vectors around it, on the CPU. Matrices stay arguments: reading one costs as much
     as a small batch's product, and far more than a look-up. On a GPU the call would have to wait for the answer.
+    A weight that is mapped from a file at an odd byte is folded too, since each call would otherwise copy it.
     """
     nodes = graph.graph.find_nodes(op="placeholder")
     results = [node.meta.get("example_value") for node in graph.graph.output_node().all_input_nodes]
@@ -53,14 +54,17 @@ def worth_following(graph: fx.GraphModule, examples: Sequence[Any]) -> list[int]
 
     def suits(weight: torch.Tensor, traced: torch.Tensor) -> bool:
         is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.layout == torch.strided
-        if not (is_plain and weight.is_cpu and weight.is_floating_point() and weight.dim() != 2):
+        if not (is_plain and weight.is_cpu and weight.is_floating_point()):
             return False
         return all(isinstance(n, int) for n in traced.shape) and traced.untyped_storage()._cdata not in returned
 
     chosen = [
         i for i in held_weights(graph, examples) if suits(examples[i], nodes[i].meta.get("example_value", examples[i]))
     ]
-    return chosen if any(examples[i].dim() > 2 for i in chosen) else []
+    convolves = any(examples[i].dim() > 2 for i in chosen)
+    return [
+        i for i in chosen if (convolves and examples[i].dim() != 2) or examples[i].data_ptr() % examples[i].itemsize
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -123,7 +123,7 @@ struct PluginCore {  // a user's kernel; each operand is dense, from the start o
 using Core =
     std::variant<std::monostate, MatMulCore, ConvCore, NormMatMulCore, AttentionCore, ScanCore, SortCore, PluginCore>;
 
-// A buffer as one group sees it. Every slot's address is a multiple of 16 bytes.
+// A buffer as one group sees it. Its address is a multiple of 16 bytes, or for the CPU's own kernels, of an element.
 struct Slot {
   DType dtype;
   Expr count;

@@ -120,7 +120,7 @@ class Backend {
   // Both return when the copy is complete.
   virtual void upload(void* to, const void* from, size_t bytes) = 0;
   virtual void download(void* to, const void* from, size_t bytes) = 0;
-  // For inputs that are not laid out or aligned as the engine expects. Addresses are aligned to the element only.
+  // For inputs that are not laid out or aligned as the engine expects. They may start at any byte.
   virtual void copy(StridedMemory to, StridedMemory from, std::span<const int64_t> shape, size_t element_bytes,
                     Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;

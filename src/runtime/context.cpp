@@ -20,12 +20,18 @@ bool repeats_elements(const TensorRef& tensor) {
   return false;
 }
 
+bool has_a_plugin(const Plan* plan) {
+  return std::ranges::any_of(plan->schedule().steps,
+                             [](const Step& step) { return std::holds_alternative<PluginCore>(step.group.core); });
+}
+
 }  // namespace
 
 Context::Context(const Plan& plan, const Signature& signature, Backend& backend, size_t state_count)
     : plan_(plan),
       signature_(signature),
       backend_(backend),
+      takes_any_element_(backend.uses_host_memory() && std::ranges::none_of(plan.branches(), has_a_plugin)),
       input_addresses_(signature.inputs().size() + state_count),
       output_addresses_(signature.outputs().size()),
       queue_(backend.make_queue()) {
@@ -120,16 +126,12 @@ size_t Context::place(std::span<const TensorRef> inputs, std::span<const TensorR
     *external.address = address_of(tensor);
     const auto address = reinterpret_cast<uintptr_t>(*external.address);
     const bool empty = external.footprint.bytes == 0;
+    const size_t alignment = takes_any_element_ ? size_of(external.port->dtype) : kSlotAlignment;
     // An empty tensor may have a null pointer, and a kernel is better off with a real one.
-    external.staged = empty || !external.footprint.dense || address % kSlotAlignment != 0;
+    external.staged = empty || !external.footprint.dense || address % alignment != 0;
     if (!empty && tensor.data == nullptr) fail(ErrorKind::InvalidArgument, "{}: its data pointer is null", label);
-    if (external.staged && !empty) {
-      if (address % size_of(external.port->dtype) != 0) {
-        fail(ErrorKind::InvalidArgument, "{}: its address is not a multiple of its element's size", label);
-      }
-      if (external.is_written() && repeats_elements(tensor)) {
-        fail(ErrorKind::InvalidArgument, "{} is written, but several of its elements share one address", label);
-      }
+    if (external.staged && !empty && external.is_written() && repeats_elements(tensor)) {
+      fail(ErrorKind::InvalidArgument, "{} is written, but several of its elements share one address", label);
     }
     any_written = any_written || external.is_written();
     for (size_t earlier = 0; any_written && earlier < i; ++earlier) {

@@ -78,6 +78,7 @@ class Context {
   const Plan& plan_;
   const Signature& signature_;
   Backend& backend_;
+  bool takes_any_element_;  // as the start of a slot. Weights that are mapped from a file are seldom aligned further
   std::vector<int64_t> sizes_;  // of the call in progress
   Block arena_, staging_;
   std::vector<Held> held_;

@@ -61,9 +61,7 @@ class Profiler {
 
     const TensorRef& tensor = given_[input];
     const Port& port = signature_.inputs()[input];
-    if (tensor.data == nullptr || reinterpret_cast<uintptr_t>(address_of(tensor)) % size_of(dtype) != 0) {
-      fail(ErrorKind::InvalidArgument, "{}: its data pointer is null or misaligned", port.label);
-    }
+    if (tensor.data == nullptr) fail(ErrorKind::InvalidArgument, "{}: its data pointer is null", port.label);
     std::vector<int64_t> ours(tensor.ndim), theirs(tensor.ndim);
     fill_dense_strides(shape_of(tensor), port.order, ours);
     fill_strides(tensor, theirs);

@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+from torch import nn
 
 import cupola
 from cupola.accuracy import assert_matches
@@ -55,6 +56,21 @@ def test_every_layout_gives_the_same_values(device, example_format, dtype):
     for name, value in layouts.items():
         assert torch.equal(value, x), name
         assert torch.equal(fast(value), fast(x)), name
+
+
+@pytest.mark.parametrize("offset", [2, 4])
+def test_weights_may_lie_where_a_file_has_them(offset):
+    model, x = nn.Linear(70, 9).eval(), torch.randn(2, 70)
+    for weight in model.parameters():
+        mapped = torch.frombuffer(bytearray(offset) + weight.detach().numpy().tobytes(), dtype=x.dtype, offset=offset)
+        weight.data = mapped.view_as(weight)
+    assert_matches(cupola.compile(model, inputs=[x]), model, x)
+    assert_matches(compiled(lambda w: w.exp(), model.weight.data), torch.exp, model.weight.data)
+    fast = torch.compile(model, backend="cupola", options={"require_full_compilation": True})
+    for _ in range(2):
+        with torch.no_grad():
+            assert_matches(fast, model, x)
+        model.weight.data.mul_(2)
 
 
 def test_outputs_belong_to_the_caller(device):

@@ -164,12 +164,19 @@ class CpuBackend final : public Backend {
 
   void copy(StridedMemory to, StridedMemory from, std::span<const int64_t> shape, size_t element_bytes,
             Stream /*stream*/) override {
-    const DType bits = element_bytes == 1   ? DType::U8
-                       : element_bytes == 2 ? DType::I16
-                       : element_bytes == 4 ? DType::I32
-                                            : DType::I64;
+    // A tensor that is mapped from a file may start at any byte. The bytes of an element are then an axis.
+    const uintptr_t starts = reinterpret_cast<uintptr_t>(to.data) | reinterpret_cast<uintptr_t>(from.data);
+    const size_t unit = starts % element_bytes == 0 ? element_bytes : 1;
+    const auto units = static_cast<int64_t>(element_bytes / unit);
+    const DType bits = unit == 1 ? DType::U8 : unit == 2 ? DType::I16 : unit == 4 ? DType::I32 : DType::I64;
     const auto window = [&](const StridedMemory& memory) {
-      return Window{0, bits, 0, {shape.begin(), shape.end()}, {memory.strides.begin(), memory.strides.end()}};
+      Window result{0, bits, 0, {shape.begin(), shape.end()}, {}};
+      for (const int64_t stride : memory.strides) result.strides.push_back(stride * units);
+      if (units > 1) {
+        result.shape.push_back(units);
+        result.strides.push_back(1);
+      }
+      return result;
     };
     void* const slots[] = {to.data, from.data};
     Executor().run(*make_copy_job(window(to), window(from)), slots, nullptr);

@@ -1,5 +1,6 @@
 #include <atomic>
 #include <cmath>
+#include <cstring>
 #include <random>
 #include <set>
 #include <thread>
@@ -102,23 +103,37 @@ auto look_up(DType result) {
   };
 }
 
+TEST(Inputs, TheyMayStartAtAnyByte) {
+  const Engine engine(blueprint_of(running_sum), cpu_settings());
+  Array x({2, 3}), y({2, 3});
+  constexpr size_t kBytes = 6 * sizeof(float);
+  for (const size_t offset : {1, 2, 4, 8}) {
+    std::vector<std::byte> in(offset + kBytes), out(offset + kBytes);
+    TensorRef input = x.ref(), output = y.ref();
+    std::memcpy(&in[offset], std::exchange(input.data, in.data()), kBytes);
+    output.data = out.data();
+    input.byte_offset = output.byte_offset = offset;
+    call(engine, {input}, {output});
+    std::memcpy(y.ref().data, &out[offset], kBytes);
+    EXPECT_THAT(y.values(), ElementsAre(0, 2, 5, 6, 11, 17)) << offset;
+  }
+}
+
 TEST(Inputs, WrongOnesAreNamedAndTheNextCallWorks) {
   const Engine engine(blueprint_of(running_sum), cpu_settings());
   Array x({2, 3}), y({2, 3});
   const auto expect_refused = [&](TensorRef input, const std::string& message) {
     EXPECT_THAT([&] { call(engine, {input}, {y.ref()}); }, FailsWith(kWrong, message));
   };
-  TensorRef elsewhere = x.ref(), null = x.ref(), askew = x.ref();
+  TensorRef elsewhere = x.ref(), null = x.ref();
   elsewhere.device = {CUPOLA_DEVICE_CUDA, 1};
   null.data = nullptr;
-  askew.byte_offset = 1;
   expect_refused(Array({2, 4}).ref(), "input 'x': expected shape [batch, 3], got [2, 4]");
   expect_refused(Array({6}).ref(), "got [6]: its rank must be 2, not 1");
   expect_refused(Array({1001, 3}).ref(), "batch must be in the range 0 to 1000, not 1001");
   expect_refused(Array<int64_t>({2, 3}).ref(), "'x': expected dtype float32, got int64");
   expect_refused(elsewhere, "input 'x': expected device cpu, got cuda:1");
   expect_refused(null, "input 'x': its data pointer is null");
-  expect_refused(askew, "not a multiple of its element's size");
   expect_refused(Array({1, 3}).ref(), "output 'y': expected shape [batch, 3], got [2, 3]");
   EXPECT_THAT([&] { call(engine, {}, {y.ref()}); }, FailsWith(kWrong, "expected 1 input (x), got 0"));
   call(engine, {x.ref()}, {y.ref()});
