@@ -14,6 +14,13 @@ constexpr int64_t kQueryBlock = 4 * kTileRows;
 constexpr int64_t kKeyBlock = 256;  // a whole number of panels
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
+// Rows of F32: `from` itself, or else a copy in `room`.
+Block as_floats(const Block& from, DType dtype, const Block& room, int64_t rows, int64_t columns) {
+  if (dtype == DType::F32 && from.column_stride == 1) return from;
+  widen_block(room, from, dtype, rows, columns);
+  return room;
+}
+
 class AttentionJob final : public Job {
  public:
   AttentionJob(const AttentionCore& core, const Group& group, Sizes sizes)
@@ -110,8 +117,8 @@ class AttentionJob final : public Job {
     const Block held{room, mask.row_stride == 0 ? 0 : kKeyBlock};
     const int64_t distinct_rows = mask.row_stride == 0 ? 1 : rows;
     if (mask_->dtype != DType::Bool) {
-      widen_block(held, mask, mask_->dtype, distinct_rows, columns);
-      return run_routine(add_, rows, columns, scores, scores, held);
+      return run_routine(add_, rows, columns, scores, scores,
+                         as_floats(mask, mask_->dtype, held, distinct_rows, columns));
     }
     const bool in_place = mask.column_stride == 1;
     if (!in_place) run_routine(copy_routine(1), distinct_rows, columns, held, mask);
@@ -129,8 +136,8 @@ class AttentionJob final : public Job {
     greatest.fill(kMinusInfinity);
     factors.fill(scale_);
     if (depth_ > 0) {
-      widen_block(q, head_of(call, q_, batch, head, query), q_.dtype, rows, depth_);
-      run_routine(scale_rows_, rows, depth_, q, q, by_row);
+      const Block given = as_floats(head_of(call, q_, batch, head, query), q_.dtype, q, rows, depth_);
+      run_routine(scale_rows_, rows, depth_, q, given, by_row);
     }
     if (keys == 0) std::fill_n(totals.row<float>(0), rows * padded_width_, 0.0f);
 
@@ -146,11 +153,11 @@ class AttentionJob final : public Job {
         const int64_t start = batch * strides[0] + head * strides[1] + query * strides[2] + key * strides[3];
         apply_mask(scores, mask_->block(call, start, strides[2], strides[3]), scratch + offsets_.mask, rows, count);
       }
-      for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t r = 0; causal_ && r < rows; ++r) {
         float* row = scores.row<float>(r);
-        if (causal_) std::fill(row + std::clamp<int64_t>(query + r + 1 - key, 0, count), row + count, kMinusInfinity);
-        factors[r] = kernels_.softmax_step(row, count, greatest[r], sums[r]);
+        std::fill(row + std::clamp<int64_t>(query + r + 1 - key, 0, count), row + count, kMinusInfinity);
       }
+      kernels_.softmax_step(scores, rows, count, greatest.data(), sums.data(), factors.data());
       if (key > 0) run_routine(scale_rows_, rows, width_, totals, totals, by_row);
       for (int64_t c = 0; c < width_; c += panel) {
         const float* packed = scratch + offsets_.values + c * used + key * kernels_.panel_width(c, width_);
@@ -159,8 +166,9 @@ class AttentionJob final : public Job {
       }
     }
     for (int64_t r = 0; r < rows; ++r) factors[r] = sums[r] == 0 ? 0 : 1 / sums[r];
-    run_routine(scale_rows_, rows, width_, totals, totals, by_row);
-    run_routine(narrow_, rows, width_, head_of(call, result_, batch, head, query), totals);
+    const Block result = head_of(call, result_, batch, head, query);
+    run_routine(scale_rows_, rows, width_, result_.dtype == DType::F32 ? result : totals, totals, by_row);
+    if (result_.dtype != DType::F32) run_routine(narrow_, rows, width_, result, totals);
   }
 
   const Microkernels& kernels_ = microkernels();

@@ -25,6 +25,8 @@ namespace {
 
 // The totals, one row of weights and one broadcast must fit the vector registers.
 constexpr int kPanelVectors = kVectorRegisters / 8;
+// A sum's rounding error grows with the root of its length. Longer pieces would round more than eager's products do.
+constexpr int64_t kLongestPiece = 192;
 
 template <int kRows, int kVectors>
 struct Totals {
@@ -36,6 +38,14 @@ struct Totals {
     for (int r = 0; r < kRows; ++r) {
       HWY_UNROLL(8)
       for (int v = 0; v < kVectors; ++v) at[r][v] = hn::Zero(Floats());
+    }
+  }
+
+  HWY_INLINE void add(const float* dense) {
+    HWY_UNROLL(12)
+    for (int r = 0; r < kRows; ++r) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) at[r][v] = hn::Add(at[r][v], load(dense + (r * kVectors + v) * kLanes));
     }
   }
 
@@ -84,22 +94,37 @@ HWY_INLINE void add_taps(Totals<kRows, kVectors>& totals, const ProductTile& til
   const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
   const int64_t stride = tile.runs_stride, offset = tile.run_offset;
   const float* const* const first = tile.runs + row * stride;
-  if (tile.taps == 1 && stride == 1) {
+  if (tile.taps == 1 && stride == 1 && depth <= kLongestPiece) {
     const float* runs[kRows];
     HWY_UNROLL(12)
     for (int r = 0; r < kRows; ++r) runs[r] = first[r] + offset;
     return add_products(totals, runs, 0, depth, panel, upcoming, upcoming_step);
   }
-  for (const float* const* tap = first; tap < first + tile.taps; ++tap) {
-    const float* runs[kRows];
-    HWY_UNROLL(12)
-    for (int r = 0; r < kRows; ++r) runs[r] = tap[r * stride] + offset;
-    if (HWY_UNLIKELY(*tap == tile.padding) && is_all_padding(tap, stride, kRows)) {
-      panel += depth * kVectors * kLanes;
+  constexpr int64_t kWidth = kVectors * kLanes;
+  HWY_ALIGN float earlier[kRows * kWidth];
+  if constexpr (kLanes == 1) std::fill_n(earlier, kRows * kWidth, 0.0f);  // GCC would warn that it reads them first
+  // The ends of the pieces are the same whichever taps are left out.
+  int64_t piece_end = kLongestPiece;
+  for (int64_t tap = 0; tap < tile.taps; ++tap) {
+    if (HWY_UNLIKELY(first[tap] == tile.padding) && is_all_padding(first + tap, stride, kRows)) {
+      panel += depth * kWidth;
       continue;
     }
-    add_products(totals, runs, 0, depth, panel, upcoming, upcoming_step);
+    const float* runs[kRows];
+    HWY_UNROLL(12)
+    for (int r = 0; r < kRows; ++r) runs[r] = first[tap + r * stride] + offset;
+    for (int64_t k = 0, end = 0; k < depth; k = end) {
+      if (tap * depth + k >= piece_end) {
+        if (piece_end > kLongestPiece) totals.add(earlier);
+        totals.write(earlier, kWidth, false);
+        totals = {};
+        piece_end = round_up(tap * depth + k + 1, kLongestPiece);
+      }
+      end = std::min(depth, piece_end - tap * depth);
+      add_products(totals, runs, k, end, panel, upcoming, upcoming_step);
+    }
   }
+  if (piece_end > kLongestPiece) totals.add(earlier);
 }
 
 template <int kRows, int kVectors>
@@ -271,6 +296,38 @@ void multiply_groups(const ProductTile& tile) {
   }
 }
 
+// Vectors run along the depth, and a few columns at a time are each read straight through.
+template <int kRows>
+void multiply_unpacked(const ProductTile& tile) {
+  if constexpr (kRows > 1) {
+    if (tile.rows < kRows) return multiply_unpacked<kRows - 1>(tile);
+  }
+  for (int64_t c = 0; c < tile.columns; c += kPanelVectors) {
+    const int64_t columns = std::min<int64_t>(kPanelVectors, tile.columns - c);
+    Totals<kRows, kPanelVectors> totals;
+    for (int64_t k = 0; k < tile.depth; k += kLanes) {
+      const int64_t count = std::min(kLanes, tile.depth - k);
+      HWY_UNROLL(8)
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const float* from = tile.panel + (c + std::min<int64_t>(v, columns - 1)) * tile.column_stride + k;
+        hwy::Prefetch(from + kPanelVectors * tile.column_stride);
+        const Vector weights = load(from, count);
+        HWY_UNROLL(12)
+        for (int r = 0; r < kRows; ++r)
+          totals.at[r][v] = hn::MulAdd(load(tile.runs[r] + tile.run_offset + k, count), weights, totals.at[r][v]);
+      }
+    }
+    HWY_UNROLL(12)
+    for (int r = 0; r < kRows; ++r) {
+      float* out = tile.result + r * tile.result_stride + c;
+      HWY_UNROLL(8)
+      for (int v = 0; v < kPanelVectors; ++v) {
+        if (v < columns) out[v] = sum_of_lanes(totals.at[r][v]) + (tile.accumulate ? out[v] : 0);
+      }
+    }
+  }
+}
+
 // Weights are widened as they are read, so they stay narrow in memory.
 template <int kBits, int kRows, int kVectors>
 struct Widening {
@@ -320,39 +377,50 @@ void run_tile(const ProductTile& tile) {
   run_shape<Kernel>(tile, std::make_integer_sequence<int, kTileRows * kPanelVectors>());
 }
 
-// The row has room for whole vectors.
-float softmax_step(float* scores, int64_t count, float& greatest, float& sum) {
+// Each pass goes over all the rows, so that one row's chain of dependent operations overlaps the next's.
+void softmax_step(const Block& scores, int64_t rows, int64_t count, float* greatest, float* sums, float* shrinks) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  const int64_t padded = round_up(count, kLanes);
-  std::fill(scores + count, scores + padded, -kInfinity);
-  // A NaN is passed over here, and spoils the sum below.
-  Vector best = splat(greatest);
-  for (int64_t c = 0; c < padded; c += kLanes) {
-    const Vector x = load(scores + c);
-    best = hn::IfThenElse(hn::Gt(x, best), x, best);
+  const int64_t last = (count - 1) / kLanes * kLanes;
+  const auto exists = hn::FirstN(Floats(), count - last);
+  for (int64_t r = 0; r < rows; ++r) {
+    float* row = scores.row<float>(r);
+    store(hn::IfThenElse(exists, load(row + last), splat(-kInfinity)), row + last);
+    // A NaN is passed over here, and spoils the sum below.
+    Vector best = splat(greatest[r]);
+    for (int64_t c = 0; c <= last; c += kLanes) best = hn::IfThenElse(hn::Gt(load(row + c), best), load(row + c), best);
+    const float before = std::exchange(greatest[r], hn::GetLane(hn::MaxOfLanes(Floats(), best)));
+    shrinks[r] = before == -kInfinity ? 0 : std::exp(before - greatest[r]);
   }
-  const float before = std::exchange(greatest, hn::GetLane(hn::MaxOfLanes(Floats(), best)));
-  const float shift = greatest == -kInfinity ? 0 : greatest;
-  Vector total = splat(0);
-  for (int64_t c = 0; c < padded; c += kLanes) {
-    const Vector x = hn::Sub(load(scores + c), splat(shift));
-    // Smaller weights could make subnormal products, which are slow, and cannot show beside the greatest, which is 1.
-    const auto negligible = hn::Lt(x, splat(-70));
-    const Vector weight = hn::IfThenZeroElse(negligible, exp_in_range(hn::IfThenZeroElse(negligible, x)));
-    store(weight, scores + c);
-    total = hn::Add(total, weight);
+  for (int64_t r = 0; r < rows; ++r) {
+    float* row = scores.row<float>(r);
+    const Vector shift = splat(greatest[r] == -kInfinity ? 0 : greatest[r]);
+    Vector total = splat(0);
+    for (int64_t c = 0; c <= last; c += kLanes) {
+      const Vector x = hn::Sub(load(row + c), shift);
+      // Smaller weights could make subnormal products, which are slow, and cannot show beside the greatest, which is 1.
+      const auto negligible = hn::Lt(x, splat(-70));
+      const Vector weight = hn::IfThenZeroElse(negligible, exp_in_range(hn::IfThenZeroElse(negligible, x)));
+      store(weight, row + c);
+      total = hn::Add(total, weight);
+    }
+    sums[r] = sums[r] * shrinks[r] + sum_of_lanes(total);
   }
-  const float shrink = before == -kInfinity ? 0 : std::exp(before - shift);
-  sum = sum * shrink + sum_of_lanes(total);
-  return shrink;
 }
 
 }  // namespace
 
 const Microkernels* microkernel_table() {
-  static const Microkernels table = {
-      kLanes,       kPanelVectors * kLanes, run_tile<Dense>,       run_tile<Depthwise>, multiply_groups<kTileRows>,
-      softmax_step, run_tile<Int8Weights>,  run_tile<Int4Weights>, run_tile<InPieces>,  multiply_and_finish<>};
+  static const Microkernels table = {kLanes,
+                                     kPanelVectors * kLanes,
+                                     run_tile<Dense>,
+                                     run_tile<Depthwise>,
+                                     multiply_groups<kTileRows>,
+                                     softmax_step,
+                                     run_tile<Int8Weights>,
+                                     run_tile<Int4Weights>,
+                                     run_tile<InPieces>,
+                                     multiply_and_finish<>,
+                                     multiply_unpacked<kTileRows>};
   return &table;
 }
 

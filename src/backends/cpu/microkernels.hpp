@@ -30,6 +30,7 @@ struct ProductTile {
   bool finishes = true;            // no later tile adds to this one's result
   const float* padding = nullptr;  // a run of zeros, so a tap may be left out where every row has it
   int64_t group_columns = 1;       // for `multiply_grouped`
+  int64_t column_stride = 0;       // for `multiply_unpacked`
 };
 
 struct Microkernels {
@@ -42,9 +43,10 @@ struct Microkernels {
   // As that, where each `group_columns` neighbours, which divide a vector, sum the same `depth` floats of the run.
   // There are no more of those than of the columns.
   void (*multiply_grouped)(const ProductTile& tile);
-  // One step of a softmax that sees its row in pieces. It replaces the scores by their exponentials relative to the new
-  // greatest score, updates `greatest` and `sum`, and returns the factor by which earlier exponentials shrink.
-  float (*softmax_step)(float* scores, int64_t count, float& greatest, float& sum);
+  // One step of a softmax that sees its rows in pieces, which have room for whole vectors. It replaces the scores by
+  // their exponentials relative to the row's new greatest score, updates `greatest` and `sums`, and gives the factors
+  // by which earlier exponentials shrink.
+  void (*softmax_step)(const Block& scores, int64_t rows, int64_t count, float* greatest, float* sums, float* shrinks);
   // As `multiply` with one tap, where the panel has four signed bytes, or eight nibbles, in the place of each float.
   void (*multiply_int8)(const ProductTile& tile);
   void (*multiply_int4)(const ProductTile& tile);
@@ -53,6 +55,8 @@ struct Microkernels {
   // As `multiply` and then the ending, which is no GELU, with the sums still in registers. It takes any
   // number of whole tiles, one below another.
   void (*multiply_and_finish)(const ProductTile& tile, const EndingTile& ending);
+  // As `multiply` with one tap, where `panel` is F32 weights as they lie, each column's side by side.
+  void (*multiply_unpacked)(const ProductTile& tile);
   int64_t depth_per_word = 1;  // the floats of a run for each row of the panel, in `multiply`
 
   // Packed weights are one panel after another, each [depth, width]. Only the last may be narrower.

@@ -22,6 +22,8 @@ constexpr int64_t kFinishedStripRows = 8 * kTileRows;
 constexpr int64_t kLeastBlockWork = 1 << 19;  // multiplications; a few microseconds
 // Reading weights from a distant cache takes as long as using them on this many rows.
 constexpr int64_t kRowsPerRead = 12, kLeastRowsForThread = 3 * kTileRows;
+// Each block packs the weights that are not constant, which takes as long as using them on a few rows.
+constexpr int64_t kLeastRowsForPacking = 16 * kTileRows;
 // Passing a value from one core's cache to another's costs as much as reading this many weights.
 constexpr int64_t kWeightsPerPassedValue = 4;
 
@@ -34,16 +36,6 @@ const std::optional<Operand>& scales_of(const Group& group) {
   static const std::optional<Operand> none;
   const auto* matmul = std::get_if<MatMulCore>(&group.core);
   return matmul != nullptr ? matmul->scales : none;
-}
-
-struct Workspace {
-  size_t staged, weights, bytes;
-};
-
-Workspace workspace_of(const Microkernels& kernels, const Product& product, bool prepacked) {
-  Layout layout;
-  return {layout.reserve(product.staged_count * sizeof(float)),
-          layout.reserve(prepacked ? 0 : packed_bytes(kernels, product.weights)), layout.bytes()};
 }
 
 // A piece of the summed dimension: whole taps, or part of one.
@@ -64,6 +56,13 @@ std::vector<DepthBlock> split_depth(int64_t taps, int64_t depth, int64_t unit) {
   return blocks;
 }
 
+// So few that turning the weights into panels would take longer than the product, as in a step of text generation.
+bool has_few_rows(const Product& product) {
+  constexpr int64_t kLeastDepth = 64;
+  return product.rows() <= 2 * kTileRows && product.taps() == 1 && product.group_columns == 0 &&
+         product.depth >= kLeastDepth && product.weights.dtype == DType::F32 && product.weights.strides[2] == 1;
+}
+
 class ProductJob final : public Job {
  public:
   ProductJob(const ProductForm& form, const Group& group, Sizes sizes, bool prepacked)
@@ -73,16 +72,16 @@ class ProductJob final : public Job {
         product_(describe_product(form.operands, sizes)),
         finder_(product_),
         prepacked_(prepacked),
-        workspace_(workspace_of(kernels_, product_, prepacked)),
         rows_(product_.rows()),
         taps_(product_.taps()),
+        reads_in_place_(!prepacked && has_few_rows(product_)),
         depth_blocks_(split_depth(taps_, product_.depth, kernels_.depth_per_word > 1 ? kWeightGroup : 1)),
         inner_parts_(product_.parts_lie_side_by_side ? product_.parts : 1),
         zeros_(is_grouped() ? product_.columns : inner_parts_ * product_.depth) {
     choose_blocks();
     epilogue_ = Epilogue(group, sizes, strip_rows_, block_columns_);
-    finishes_in_registers_ =
-        epilogue_.fits_in_registers() && depth_blocks_.size() == 1 && !is_grouped() && !is_narrow(group);
+    finishes_in_registers_ = epilogue_.fits_in_registers() && depth_blocks_.size() == 1 && !is_grouped() &&
+                             !is_narrow(group) && !reads_in_place_;
     if (finishes_in_registers_) strip_rows_ = round_up(strip_rows_, kFinishedStripRows);
     if (product_.staged) staging_ = make_copy_job(*product_.staged, product_.input);
     Layout layout;
@@ -91,6 +90,8 @@ class ProductJob final : public Job {
     edges_offset_ = layout.reserve(finder_.edge_count(block_rows_) * sizeof(float));
     totals_offset_ =
         layout.reserve((depth_blocks_.size() > 1 ? block_rows_ : strip_rows_) * block_columns_ * sizeof(float));
+    panels_offset_ =
+        layout.reserve(prepacked ? 0 : std::min(kDepthBlock, taps_ * product_.depth) * block_columns_ * sizeof(float));
     scratch_bytes_ = std::max(layout.bytes(), staging_ ? staging_->scratch_bytes() : 0);
   }
 
@@ -99,18 +100,14 @@ class ProductJob final : public Job {
 
   void run(const Call& call) const override {
     const auto* input = static_cast<const float*>(staging_ ? stage(call) : product_.input.block(call, 0, 0, 1).data);
-    void* weights = call.slots[product_.weights.slot];
-    if (!prepacked_) {
-      pack_weights(kernels_, product_.weights, weights, reinterpret_cast<float*>(call.workspace + workspace_.weights));
-      weights = call.workspace + workspace_.weights;
-    }
+    const auto* weights = static_cast<const float*>(call.slots[product_.weights.slot]);
     const int64_t blocks = product_.parts * row_blocks_ * column_blocks_;
     const int64_t cost = std::max(block_rows_, kRowsPerRead) * block_columns_ * (taps_ * product_.depth + 32) / 16;
     parallel_runs(blocks, cost, [&](int64_t first, int64_t last, int thread) {
       for (int64_t block = first; block < last; ++block) {
         // A block to the right of the one before has the same runs.
         const bool find_runs = block == first || block % (inner_parts_ * column_blocks_) == 0;
-        run_block(call, call.scratch_of(thread), input, static_cast<const float*>(weights), block, find_runs);
+        run_block(call, call.scratch_of(thread), input, weights, block, find_runs);
       }
     });
   }
@@ -125,7 +122,7 @@ class ProductJob final : public Job {
   // Threads that keep the same rows from layer to layer pass each other almost nothing, but each reads all the weights.
   bool shares_by_rows() const {
     const int64_t threads = thread_count(), depth = taps_ * product_.depth;
-    if (product_.parts > 1 || rows_ < kLeastRowsForThread * threads) return false;
+    if (product_.parts > 1 || rows_ < (prepacked_ ? kLeastRowsForThread : kLeastRowsForPacking) * threads) return false;
     return (threads - 1) * depth * product_.columns <
            kWeightsPerPassedValue * rows_ * (product_.depth + product_.columns);
   }
@@ -175,7 +172,7 @@ class ProductJob final : public Job {
   }
 
   void* stage(const Call& call) const {
-    void* const slots[] = {call.workspace + workspace_.staged, call.slots[product_.input.slot]};
+    void* const slots[] = {call.workspace, call.slots[product_.input.slot]};
     Call copying = call;
     copying.slots = slots;
     staging_->run(copying);
@@ -191,6 +188,19 @@ class ProductJob final : public Job {
   }
   const float* panel_at(const float* weights, int64_t part, int64_t column, const DepthBlock& block) const {
     return panel_at(weights, part, column, block, kernels_.depth_per_word);
+  }
+
+  // Weights that are not constant are packed just before they are used, and so are read from memory only once.
+  const float* variable_panel(const Call& call, const Place& at, int64_t column, const DepthBlock& block,
+                              float* room) const {
+    const Window& weights = product_.weights;
+    const int64_t start = at.part * weights.strides[0] + at.column * weights.strides[1] +
+                          (block.tap * product_.depth + block.offset) * weights.strides[2];
+    if (reads_in_place_) return weights.block(call, start + column * weights.strides[1], 0, 1).row<float>(0);
+    const int64_t depth = block.taps * block.depth;
+    pack_panel(kernels_, weights.block(call, start, weights.strides[2], weights.strides[1]), weights.dtype, depth,
+               at.columns, column, room);
+    return room + column * depth;
   }
 
   const float* extra_at(const Call& call, const float* weights, int64_t column, const DepthBlock& block) const {
@@ -214,7 +224,8 @@ class ProductJob final : public Job {
     const int64_t panel_rows = taps_ * product_.depth / kernels_.depth_per_word;
     const int64_t first_row = at.part * product_.part_row_step + at.row;
     const int64_t first_column = at.part * product_.part_column_step + at.column;
-    const auto multiply = !is_grouped()             ? kernels_.multiply
+    const auto multiply = reads_in_place_           ? kernels_.multiply_unpacked
+                          : !is_grouped()           ? kernels_.multiply
                           : product_.is_depthwise() ? kernels_.multiply_depthwise
                                                     : kernels_.multiply_grouped;
     const int64_t stride = round_up(at.columns, kernels_.lanes), panel = kernels_.panel_columns;
@@ -227,7 +238,9 @@ class ProductJob final : public Job {
       // Tiles can be so small that a division for each would show.
       std::array<const float*, kMostPanels> panels, extras;
       for (int64_t i = 0; i * panel < at.columns; ++i) {
-        panels[i] = panel_at(weights, at.part, at.column + i * panel, depth);
+        panels[i] =
+            prepacked_ ? panel_at(weights, at.part, at.column + i * panel, depth)
+                       : variable_panel(call, at, i * panel, depth, reinterpret_cast<float*>(scratch + panels_offset_));
         extras[i] = extra_at(call, weights, at.column + i * panel, depth);
       }
       const float* upcoming = last ? panel_at(weights, next.part, next.column, depth_blocks_[0])
@@ -242,7 +255,8 @@ class ProductJob final : public Job {
       tile.finishes = last;
       tile.padding = zeros_.data();
       tile.group_columns = product_.group_columns;
-      tile.upcoming_step = fetch_step;
+      tile.column_stride = product_.weights.strides[1];
+      tile.upcoming_step = prepacked_ ? fetch_step : 0;
       for (int64_t strip = 0, rows = 0; strip < at.rows; strip += rows) {
         rows = std::min(strip_rows_, at.rows - strip);
         // A last strip of one or two rows would leave most of the multipliers idle.
@@ -285,8 +299,8 @@ class ProductJob final : public Job {
   Product product_;
   RunFinder finder_;
   bool prepacked_;
-  Workspace workspace_;
   int64_t rows_, taps_;
+  bool reads_in_place_;  // its weights
   std::vector<DepthBlock> depth_blocks_;
   int64_t inner_parts_;  // neighbouring blocks of so many parts share their runs
   std::vector<float> zeros_;
@@ -295,7 +309,7 @@ class ProductJob final : public Job {
   Epilogue epilogue_;
   bool finishes_in_registers_ = false;
   std::unique_ptr<Job> staging_;
-  size_t runs_offset_ = 0, edges_offset_ = 0, totals_offset_ = 0, scratch_bytes_ = 0;
+  size_t runs_offset_ = 0, edges_offset_ = 0, totals_offset_ = 0, panels_offset_ = 0, scratch_bytes_ = 0;
 };
 
 class ProductKernel final : public CpuKernel {
@@ -308,7 +322,7 @@ class ProductKernel final : public CpuKernel {
   }
 
   size_t workspace_bytes(Sizes sizes) const override {
-    return workspace_of(form_.kernels, describe_product(form_.operands, sizes), constant_weights_.has_value()).bytes;
+    return describe_product(form_.operands, sizes).staged_count * sizeof(float);
   }
 
   std::optional<Packing> packing(int slot) const override {

@@ -119,6 +119,11 @@ void add_matmul_cases(Cases& cases) {
   cases.add("matmul_batched", {F16, F32}, [](Model& m, DType t) {
     m.output(matmul(m.input(t, {6, 100, 64}), m.input(t, {6, 72, 64})));
   });
+  cases.add("matmul_of_few_rows_by_an_input", {F16, F32}, [](Model& m, DType t) {
+    const Expr rows = m.size({1, 7, 13});
+    m.output(with_ending(m, matmul(m.input(t, {1, rows, 803}), m.input(t, {1, 301, 803})), kResidualRelu));
+    m.output(matmul(m.input(t, {3, rows, 70}), m.input(t, {3, 5, 70})));
+  });
   cases.add("matmul_transposed", {BF16, F32}, [](Model& m, DType t) {
     m.output(matmul(m.input(t, {3, 70, 88}), permute(m.input(t, {3, 88, 64}), {0, 2, 1})));
     m.output(linear(m, permute(m.input(t, {1, 96, 200}), {0, 2, 1}), 48));
