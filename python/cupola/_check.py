@@ -22,15 +22,22 @@ from cupola import (
     accuracy,
 )
 from cupola._errors import AccuracyError, CupolaError, IndexOutOfRangeError, InvalidArgumentError, UnsupportedError
+from cupola._examples import Examples
 from cupola._job import Job
 from cupola._module import CompiledModule
 from cupola._progress import Progress
+from cupola._specs import Input
 
 Shapes = list[list[int]]
 # An output with fewer elements is judged on several inputs, since eager's error on one may be small by luck.
 _TINY = 64
+_NEAR = 10  # times the bound, which rounding may explain
 _USE_BUFFERS = "Keep state in a registered buffer: other attributes are fixed when the model is compiled."
 _LOWERED = "Its precision was lowered: try a smaller accuracy_budget, or autocast_excluded_nodes."
+_MADE_UP = (
+    "The inputs were made up, and a model can be too sensitive to rounding on values that it never meets: give each "
+    "Input a tensor_domain like the real data's, such as (1, 2) for a mask."
+)
 
 
 def _refusal(engine: _native.Engine, shapes: Shapes) -> str | None:
@@ -215,9 +222,12 @@ def check_on(
         report = accuracy.judge([first, *(results(_scaled(inputs, 1 - step / 61)) for step in range(1, 8))])
     if not report.ok:
         shapes = [list(tensor.shape) for tensor in _eager.tensors_in(inputs)]
+        advice = _LOWERED if _lowered(job, engine) else _locate(job, inputs, progress)
+        if report.error < _NEAR * report.bound and any(isinstance(leaf, Input) for leaf in job.examples.leaves):
+            advice += f" {_MADE_UP}"
         raise AccuracyError(
             f"the engine differs from PyTorch for inputs of shapes {shapes}: {report.problem}. "
-            f"{_LOWERED if _lowered(job, engine) else _locate(job, inputs, progress)} (check=False skips this check.)"
+            f"{advice} (check=False skips this check.)"
         )
     if twice:
         _check_second_call(job, engine, _SecondCall(model), _SecondCall(ours), inputs, first[1])
@@ -290,6 +300,10 @@ def _scaled(inputs: _eager.Inputs, factor: float) -> _eager.Inputs:
 
 def _locate(job: Job, inputs: _eager.Inputs, progress: Progress) -> str:
     """Bisects over engines that end at one operator. Making every value an output would undo the fusion at fault."""
+    if job.model is not None and job.branches.exports:
+        # The first export covers only a part of the range.
+        examples = Examples.of(inputs, job.examples.device, [torch.float32] * len(job.examples.leaves))
+        job = Job(job.model, _capture.trace(job.model, examples), examples, job.settings)
     document = _capture.serialise(job.program)
     nodes = {node.name: node for node in job.program.graph.nodes}
     ends = [

@@ -5,7 +5,8 @@ that depends on the precision, whichever is larger.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _TF32_FLOOR = 2e-3
 _TIMES_EAGER = 3
 # One element may be this many times further out than the whole is allowed to be on average.
 _TIMES_AVERAGE = 10
+# One output for each of some inputs: as it is, as eager has it, and in higher precision.
+_Pool = list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +106,7 @@ def compare(actual: Any, expected: Baseline) -> Report:
 
 def judge(results: Sequence[tuple[Any, Baseline]]) -> Report:
     """Judges one model's results for several inputs together, which steadies the figures for tiny outputs."""
-    pools: dict[str, list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]] = {}
+    pools: dict[str, _Pool] = {}
     for actual, expected in results:
         leaves, structure = pytree.tree_flatten(actual)
         named, eager_structure = _flatten_with_paths(expected.eager)
@@ -125,11 +128,9 @@ def judge(results: Sequence[tuple[Any, Baseline]]) -> Report:
     floor = max(expected.floor for _, expected in results)
     reports = []
     for name, pool in pools.items():
-        actual, eager, better = (
-            torch.cat([t.detach().flatten() for t in column]) for column in zip(*pool, strict=True)
-        )
-        own_floor = max(floor, _FLOORS.get(eager.dtype, 0.0))
-        reports.append(_judge_floats(name, actual, eager, better, own_floor, results[0][1].bounds_elements))
+        own_floor = max(floor, _FLOORS.get(pool[0][1].dtype, 0.0))
+        report = _judge_floats(pool, own_floor, results[0][1].bounds_elements)
+        reports.append(report if report.ok else dataclasses.replace(report, problem=f"{name} {report.problem}"))
     return max(reports, key=lambda r: (not r.ok, r.error / r.bound if r.bound else 0.0), default=Report())
 
 
@@ -177,47 +178,81 @@ def _integers_differ(
             other = pytree.tree_leaves(result)[index]
             if other.shape == eager.shape:
                 wrong &= other == eager
-    return _describe_wrong(wrong, actual, eager)
+    return _describe_wrong([(wrong, actual, eager)])
 
 
-def _describe_wrong(wrong: torch.Tensor, actual: torch.Tensor, expected: torch.Tensor) -> str | None:
-    if not wrong.any():
-        return None
-    first = int(wrong.flatten().nonzero()[0])
-    return (
-        f"is wrong in {int(wrong.sum())} of {wrong.numel()} elements: element {first} is "
-        f"{actual.flatten()[first].item()}, and should be {expected.flatten()[first].item()}"
-    )
+def _describe_wrong(parts: Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]) -> str | None:
+    """Each part of a result is where it is wrong, its values, and those that it should have."""
+    count, seen, first = 0, 0, None
+    for wrong, actual, expected in parts:
+        here = int(wrong.sum())
+        if here and first is None:
+            at = int(wrong.flatten().nonzero()[0])
+            first = f"{seen + at} is {actual.flatten()[at].item()}, and should be {expected.flatten()[at].item()}"
+        count, seen = count + here, seen + wrong.numel()
+    return f"is wrong in {count} of {seen} elements: element {first}" if count else None
 
 
-def _judge_floats(
-    name: str, actual: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor, floor: float, bounds_elements: bool
-) -> Report:
-    # A value that the output's type cannot hold (the lowest float, as a mask) says nothing about eager's error.
-    representable = precise.to(eager.dtype).double().isfinite()
-    actual, eager = actual.double(), eager.double()
-    precise = torch.where(representable, precise.double(), eager)
+class _Piece:
+    """Part of a float result, in float64. Whole copies of a language model's logits would take gigabytes."""
 
-    # Where only eager overflowed, either its answer or the precise one will do.
-    same_special = ~eager.isfinite() & ((actual == eager) | (actual.isnan() & eager.isnan()))
-    problem = _describe_wrong(~same_special & ~(actual.isfinite() & precise.isfinite()), actual, eager)
-    if problem is not None:
-        return Report(float("inf"), 0.0, floor, f"{name} {problem}")
-    if same_special.all():
+    def __init__(self, actual: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor) -> None:
+        self.actual, self.eager, self.precise = actual.double(), eager.double(), precise.double()
+        self.exact, self.ours, self.theirs = self.precise, self.actual - self.precise, self.eager - self.precise
+        self.stray = torch.zeros_like(actual, dtype=torch.bool)
+        held = precise.to(eager.dtype).double()
+        if bool((self.ours.sum() + self.theirs.sum() + held.sum()).isfinite()):
+            return
+        # A value that the output's type cannot hold (the lowest float, as a mask) says nothing about eager's error.
+        actual, eager = self.actual, self.eager
+        precise = self.precise = torch.where(held.isfinite(), self.precise, eager)
+        # Where only eager overflowed, either its answer or the precise one will do.
+        same_special = ~eager.isfinite() & ((actual == eager) | (actual.isnan() & eager.isnan()))
+        self.stray = ~same_special & ~(actual.isfinite() & precise.isfinite())
+        self.exact = torch.where(same_special, 0, precise)
+        self.ours = torch.where(same_special, 0, actual - precise)
+        self.theirs = torch.where(eager.isfinite(), eager - precise, 0)
+
+
+def _pieces(pool: _Pool) -> Iterator[_Piece]:
+    for tensors in pool:
+        # A processor's cache holds one. On a GPU each costs a few waits.
+        size = 1 << 16 if tensors[0].is_cpu else 1 << 24
+        if tensors[0].numel():
+            yield from map(_Piece, *(tensor.detach().flatten().split(size) for tensor in tensors))
+
+
+def _peak_and_norm(values: torch.Tensor) -> tuple[float, float]:
+    """The norm is in units of the peak, which keeps the squares finite."""
+    peak = float(values.abs().max())
+    return peak, float((values / (peak or 1.0)).norm())
+
+
+def _judge_floats(pool: _Pool, floor: float, bounds_elements: bool) -> Report:
+    sizes = []
+    for piece in _pieces(pool):
+        if piece.stray.any():
+            problem = _describe_wrong((each.stray, each.actual, each.eager) for each in _pieces(pool))
+            return Report(math.inf, 0.0, floor, problem)
+        sizes.append([_peak_and_norm(each) for each in (piece.exact, piece.ours, piece.theirs)])
+    if not sizes:
         return Report(bound=floor)
 
-    exact = torch.where(same_special, 0, precise)
-    ours = torch.where(same_special, 0, actual - precise).abs()
-    theirs = torch.where(eager.isfinite(), eager - precise, 0).abs()
-    # Dividing first keeps the squares finite.
-    peak = float(exact.abs().max()) or 1.0
-    norm = float((exact / peak).norm()) or 1.0
-    error, eager_error = (float((difference / peak).norm()) / norm for difference in (ours, theirs))
+    columns = list(zip(*sizes, strict=True))
+    peak, worst_ours, worst_theirs = (max(column)[0] for column in columns)
+    peak = peak or 1.0
+    norm, ours, theirs = (math.hypot(*(own / peak * norm for own, norm in column)) for column in columns)
+    norm = norm or 1.0
+    error, eager_error = ours / norm, theirs / norm
     bound = max(_TIMES_EAGER * eager_error, floor)
+    rms = peak * (norm / sum(actual.numel() for actual, _, _ in pool) ** 0.5)
+    share, least = _TIMES_AVERAGE * bound, _TIMES_EAGER * worst_theirs
+    problem = None
     if error > bound:
         problem = f"has a relative error of {error:.3g}; eager's is {eager_error:.3g}, and the bound is {bound:.3g}"
-    elif bounds_elements:
-        rms = peak * (norm / exact.numel() ** 0.5)
-        limit = (_TIMES_AVERAGE * bound * (rms + exact.abs())).clamp(min=_TIMES_EAGER * float(theirs.max()))
-        problem = _describe_wrong(ours > limit, actual, precise)
-    return Report(error, eager_error, bound, None if problem is None else f"{name} {problem}")
+    elif bounds_elements and worst_ours > max(share * rms, least):
+        problem = _describe_wrong(
+            (each.ours.abs() > (share * (rms + each.exact.abs())).clamp(min=least), each.actual, each.precise)
+            for each in _pieces(pool)
+        )
+    return Report(error, eager_error, bound, problem)

@@ -43,6 +43,16 @@ def test_wrong_answers_fail(expected, spoil, message):
     assert message in accuracy.compare(spoil(expected.eager), expected).problem
 
 
+@pytest.mark.parametrize("value", [1.25, torch.nan])
+def test_a_large_result_is_judged_as_a_whole(value):
+    eager = torch.cat([torch.zeros(100_000), torch.ones(200_000), torch.tensor([-torch.inf])]).half()
+    expected, actual = accuracy.Baseline(eager, eager.float()), eager.clone()
+    actual[:100_000] = 2**-12
+    assert accuracy.compare(actual, expected).error == pytest.approx(2**-12.5)
+    actual[-2] = value
+    assert "wrong in 1 of 300001 elements: element 299999 is" in accuracy.compare(actual, expected).problem
+
+
 def test_eagers_own_special_values_must_be_matched():
     expected = accuracy.baseline(torch.log, [torch.tensor([0.0, -1.0, 2.0])])
     assert accuracy.compare(expected.eager, expected).ok

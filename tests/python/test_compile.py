@@ -195,6 +195,18 @@ def test_the_check_names_the_first_module_that_diverges(monkeypatch):
         assert_matches(cupola.compile(model, inputs=[x], check=False), model, x)
 
 
+def test_the_check_searches_the_branch_that_diverges(monkeypatch):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh() if x.shape[0] == 1 else x * 2
+
+    readable = _capture.readable
+    monkeypatch.setattr(_capture, "readable", lambda weights: readable({k: w * 1.00005 for k, w in weights.items()}))
+    rows = cupola.Input(min_shape=(1, 99), opt_shape=(4, 99), max_shape=(8, 99))
+    with pytest.raises(cupola.AccuracyError, match=r"itself, at aten\.linear.* made up"):
+        cupola.compile(Branching(99, 99).eval(), inputs=[rows])
+
+
 def test_the_check_notices_an_export_that_differs_from_forward():
     with pytest.raises(cupola.AccuracyError, match=r"torch\.export"):
         compiled(lambda x: x + (1 if torch.compiler.is_exporting() else 2), torch.ones(3))
