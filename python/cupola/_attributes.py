@@ -123,14 +123,15 @@ class _Probe(torch.nn.Module):
     def _call(self, calls: dict[str, _eager.Inputs]) -> list[Any]:
         """Leaves the buffers as they were, or a cache might overflow, which on a GPU ends all work in the process."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers() if buffer.layout == torch.strided]
-        versions = [buffer._version for buffer, _ in buffers]
         results = []
         for name, inputs in calls.items():
             args, kwargs = _eager.copy_inputs(inputs)
             results.append((self.model if name == "forward" else getattr(self.model, name))(*args, **kwargs))
-        for (buffer, before), version in zip(buffers, versions, strict=True):
-            if buffer._version != version and buffer.shape == before.shape:
-                buffer.copy_(before)
+        # A buffer that the model made in inference mode counts no writes, and takes none outside that mode.
+        with torch.inference_mode():
+            for buffer, before in buffers:
+                if buffer.shape == before.shape and not torch.equal(buffer, before):
+                    buffer.copy_(before)
         return results
 
     def _changed_by(self, calls: dict[str, _eager.Inputs]) -> dict[str, _Slot]:

@@ -171,6 +171,10 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
         _ONE_AT_A_TIME,
         _haste.exporting(),
         _assignments.as_in_eager(model),
+        # A tensor that was made in inference mode can be written only there.
+        torch.inference_mode(
+            any(tensor.is_inference() for tensor in _eager.tensors_in(inputs) + _eager.state_of(model))
+        ),
         torch.no_grad(),
         torch.autocast(kind, enabled=False),
         _recurrent.whole_layers(),

@@ -186,6 +186,8 @@ def _run(
     gpus = {tensor.device.index for tensor in tensors_in(inputs) + state_of(model) if tensor.is_cuda}
     generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
     with contextlib.ExitStack() as stack:
+        # In inference mode, the dispatch modes would meet composite operators whole, and not their parts.
+        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         copied, (args, kwargs) = replica(model, convert), copy_inputs(inputs, convert)
         for generator in generators:

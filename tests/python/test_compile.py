@@ -291,3 +291,31 @@ def test_the_usual_slips_with_a_compiled_module_are_named():
         fast(torch.randn(5, 16))
     with pytest.raises(AttributeError, match=r"'generate'.*none of its attributes.*cupola\.generation"):
         fast.generate()
+
+
+class Previous(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+        self.register_buffer("last", torch.zeros(4))
+
+    @torch.inference_mode()
+    def forward(self, x):
+        y = self.norm(x) + self.last
+        self.last = x.sum(0)
+        return y
+
+
+@pytest.mark.parametrize(("built_inside", "compiled_inside"), [(False, True), (True, True), (True, False)])
+def test_inference_mode_changes_nothing(device, built_inside, compiled_inside):
+    with torch.inference_mode(built_inside):
+        plain, stateful = nn.BatchNorm1d(4).eval().to(device), Previous().eval().to(device)
+        x = torch.randn(3, 4, device=device)
+    rows = cupola.Input(min_shape=(1, 4), opt_shape=(3, 4), max_shape=(5, 4))
+    with torch.inference_mode(compiled_inside):
+        for fast in (cupola.compile(plain, inputs=[rows]), cupola.MutableTorchTensorRTModule(plain)):
+            assert_matches(fast, plain, x)
+        cupola.compile(module_of(lambda x: x.add_(1) * 2), inputs=[x])
+        modules = cupola.compile(stateful, inputs=[x]), cupola.compile_methods(stateful, {"forward": [x]})
+        for _ in range(2):
+            torch.testing.assert_close([fast(x) for fast in modules], [stateful(x)] * 2)
