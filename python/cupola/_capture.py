@@ -3,9 +3,11 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import inspect
 import keyword
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -160,6 +162,23 @@ def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool, kind
     return program
 
 
+def _naming(forward: Callable[..., Any], keywords: Collection[str]) -> Callable[..., Any]:
+    """`forward` with a parameter for each keyword, since export cannot match dynamic sizes with **kwargs."""
+    signature = inspect.signature(forward)
+    named = {name: each for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD}
+    extra = [name for name in keywords if name not in named]
+    if not extra or len(named) == len(signature.parameters):
+        return forward
+
+    @functools.wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    added = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in extra]
+    vars(call)["__signature__"] = signature.replace(parameters=[*named.values(), *added])
+    return call
+
+
 def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind: str) -> ExportedProgram:
     """Exports a model that may be changed, on a device of this kind."""
     # Export records only the autocast regions that begin inside forward, so move the caller's there.
@@ -183,6 +202,8 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
         _finite.assumed(),
     ):
         try:
+            if shapes is not None:
+                model.forward = _naming(model.forward, kwargs)
             return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
         except Exception as error:
             raise UnsupportedError(f"torch.export cannot capture the model: {error}") from error

@@ -133,3 +133,31 @@ def test_indexing_an_empty_axis_raises_without_reading_it():
     with pytest.raises(cupola.IndexOutOfRangeError):
         fast(x[:0], rows)
     assert_matches(fast, model, x, rows)
+
+
+def takes_anything(x, *rest, bias=0, **others):
+    y = x + bias + rest[0] * rest[1] if rest else x + bias
+    if others.get("flag") and others["extra"].shape[0] > 3:
+        y = y + others["extra"].sum()
+    return y * others.get("factor", 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, b: ((a, a, 2), {}),
+        lambda a, b: ((a,), {"factor": 3}),
+        lambda a, b: ((), {"extra": b, "flag": True, "bias": a, "x": a, "unused": [b, None]}),
+        lambda a, b: ((a, 2.5, a), {"flag": True, "extra": b, "others": 1}),
+    ],
+    ids=["args", "flag", "keywords", "both"],
+)
+def test_arguments_that_forward_does_not_name(device, call, tmp_path):
+    model = module_of(takes_anything)
+    args, kwargs = call(ranged((1, 4), (2, 4), (6, 4), shared_dims={0: "rows"}), ranged((1,), (5,), (9,)))
+    fast = cupola.compile(model, arg_inputs=args, kwarg_inputs=kwargs, device=device, require_full_compilation=True)
+    cupola.save(fast, tmp_path / "a.pt2")
+    for module in (fast, cupola.load(tmp_path / "a.pt2", device)):
+        for rows, count in ((1, 9), (6, 2)):
+            args, kwargs = call(torch.randn(rows, 4, device=device), torch.randn(count, device=device))
+            assert_matches(module, model, *args, **kwargs)
