@@ -9,6 +9,7 @@ import keyword
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -179,6 +180,16 @@ def _naming(forward: Callable[..., Any], keywords: Collection[str]) -> Callable[
     return call
 
 
+def _logging_partial_graphs() -> contextlib.AbstractContextManager[Any]:
+    """A failed export prints all that it has traced. Redirecting the stream would also hide other threads' output."""
+    from torch.export import _trace
+
+    def log(*parts: Any, **_: Any) -> None:
+        logging.log(logging.Level.Debug, " ".join(map(str, parts)))
+
+    return mock.patch.object(_trace, "print", log, create=True)
+
+
 def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind: str) -> ExportedProgram:
     """Exports a model that may be changed, on a device of this kind."""
     # Export records only the autocast regions that begin inside forward, so move the caller's there.
@@ -189,6 +200,7 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
     with (
         _ONE_AT_A_TIME,
         _haste.exporting(),
+        _logging_partial_graphs(),
         _assignments.as_in_eager(model),
         # A tensor that was made in inference mode can be written only there.
         torch.inference_mode(

@@ -319,3 +319,11 @@ def test_inference_mode_changes_nothing(device, built_inside, compiled_inside):
         modules = cupola.compile(stateful, inputs=[x]), cupola.compile_methods(stateful, {"forward": [x]})
         for _ in range(2):
             torch.testing.assert_close([fast(x) for fast in modules], [stateful(x)] * 2)
+
+
+def test_a_failed_export_shows_its_graph_only_for_debugging(capfd):
+    model = module_of(lambda x: x.sin() if x.sum() > 0 else x)
+    for level, is_shown in ((cupola.logging.warnings, False), (cupola.logging.debug, True)):
+        with level(), pytest.raises(cupola.UnsupportedError, match="data-dependent"):
+            cupola.compile(model, inputs=[torch.ones(2)])
+        assert ("def forward" in capfd.readouterr().err) == is_shown
