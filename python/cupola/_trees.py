@@ -76,7 +76,9 @@ def _find(name: str) -> None:
             importlib.import_module(".".join(parts[:-1]))
         except ImportError as error:
             raise UnavailableError(f"the engine's signature uses {name}, which cannot be imported: {error}") from error
-        register_caches()
+        # That imports all of the library's modelling code, which output classes do without.
+        if parts[1:2] == ["cache_utils"]:
+            register_caches()
     for split in range(1, len(parts)):
         module: Any = sys.modules.get(".".join(parts[:split]))
         kind = functools.reduce(lambda owner, part: getattr(owner, "__dict__", {}).get(part), parts[split:], module)

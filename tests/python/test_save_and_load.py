@@ -39,10 +39,21 @@ def test_a_new_process_returns_the_hugging_face_class(tmp_path):
     cupola.save(fast, tmp_path / "bert.cupola")
     script = (
         "import sys, torch, cupola; y = cupola.load(sys.argv[1], 'cpu')(input_ids=torch.arange(8)[None]);"
-        "print(type(y).__name__, y.last_hidden_state[0, 3, 5].item())"
+        "print(type(y).__name__, y.last_hidden_state[0, 3, 5].item());"
+        "assert 'transformers.modeling_utils' not in sys.modules"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "bert.cupola"], text=True)
     assert printed.split() == [type(model(ids)).__name__, str(fast(ids).last_hidden_state[0, 3, 5].item())]
+
+
+def test_a_new_process_returns_a_cache(tmp_path):
+    from transformers import DynamicCache
+
+    cupola.save(compiled(lambda x: DynamicCache([(x + 1, x + 2)]), torch.ones(1, 1, 3, 2)), tmp_path / "a.cupola")
+    script = (
+        "import sys, torch, cupola; print(cupola.load(sys.argv[1], 'cpu')(torch.ones(1, 1, 3, 2)).get_seq_length())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.cupola"], text=True) == "3\n"
 
 
 def test_a_file_cannot_make_python_import_a_module(tmp_path, monkeypatch):
