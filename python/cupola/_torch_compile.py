@@ -4,12 +4,12 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import fx
 
-from cupola import _capture, _check, _fallback, _folded, _native, _settings, logging
+from cupola import _capture, _check, _fallback, _floats, _folded, _native, _settings, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._job import Job
 from cupola._progress import Progress
@@ -35,7 +35,7 @@ class _Traceable(torch.nn.Module):
 
     def __init__(self, graph: fx.GraphModule, arguments: Callable[..., list[Any]], frozen: Sequence[Any]) -> None:
         super().__init__()
-        self._call = lambda *args: fx.Interpreter(graph, garbage_collect_values=True).run(*args)
+        self._call = lambda *args: _floats.Interpreter(graph, garbage_collect_values=True).run(*args)
         self._arguments, self._count = arguments, len(frozen)
         for index, tensor in enumerate(frozen):
             self.register_buffer(f"weight_{index}", tensor.detach())
@@ -53,10 +53,23 @@ class _Variant:
     constants: list[Any]
     steps: _fallback.Stitched | None  # None where all of it stays in PyTorch
     build_result: Callable[[list[Any]], Any] = tuple
+    fixed: dict[int, str] = dataclasses.field(default_factory=dict)  # the floats that it is compiled for, by position
+    varying: Sequence[int] = ()  # the positions of the others, which are its last inputs
+
+
+class _Call(NamedTuple):
+    args: Sequence[Any]
+    tensors: list[torch.Tensor]
+    constants: list[Any]
+    floats: dict[int, str]
+
+    def inputs(self, varying: Sequence[int]) -> list[torch.Tensor]:
+        return self.tensors + [self.args[index] for index in varying] if varying else self.tensors
 
 
 def function_for(graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     """What runs in the graph's place."""
+    _floats.fix_settings(graph, examples)
     _name_modules(graph)
     if options.get("immutable_weights") is True:
         held = [i for i in _folded.held_weights(graph, examples) if not examples[i].is_inference()]
@@ -95,7 +108,10 @@ class Fragment:
 
         nodes = graph.graph.find_nodes(op="placeholder")
         traced = [node.meta.get("example_value", example) for node, example in zip(nodes, examples, strict=True)]
-        self._tensors = [i for i, x in enumerate(traced) if isinstance(x, torch.Tensor) and i not in self._frozen]
+        self._floats = [i for i in _floats.positions(graph, examples) if i not in frozen]
+        self._tensors = [
+            i for i, x in enumerate(traced) if isinstance(x, torch.Tensor) and i not in frozen + self._floats
+        ]
         self._dynamic = [
             [a for a, size in enumerate(traced[i].shape) if not isinstance(size, int)] for i in self._tensors
         ]
@@ -124,7 +140,10 @@ class Fragment:
             tensors.append(torch.empty((max(args[index], 0), 0), device=device))
         frozen = [args[i] for i in self._frozen]
         variants = self._by_weights.variants_for(frozen) if frozen else self._variants
-        variant = self._find(variants, tensors, constants) or self._add(variants, args, tensors, constants)
+        # As text, so that the two zeros differ and a NaN equals itself.
+        call = _Call(args, tensors, constants, {index: args[index].item().hex() for index in self._floats})
+        variant = self._find(variants, call) or self._add(variants, call)
+        tensors = call.inputs(variant.varying)
         if variant.steps is None or _writes_shared_memory(variant.steps, tensors + frozen):
             return self._graph(*args)
         results = variant.build_result(variant.steps.run_unchecked(tensors))
@@ -134,50 +153,64 @@ class Fragment:
             return results
         return tuple(_NoBackward.apply(x, source) if i in marks else x for i, x in enumerate(results))
 
-    def _find(self, variants: list[_Variant], tensors: list[torch.Tensor], constants: list[Any]) -> _Variant | None:
+    def _find(self, variants: list[_Variant], call: _Call) -> _Variant | None:
         for variant in variants:
             if variant.steps is None:
                 return variant
-            if variant.constants == constants and (self._is_static or _accepts(variant.steps, tensors)):
+            is_alike = variant.constants == call.constants and variant.fixed.items() <= call.floats.items()
+            if is_alike and (self._is_static or _accepts(variant.steps, call.inputs(variant.varying))):
                 return variant
         return None
 
-    def _add(
-        self, variants: list[_Variant], args: Sequence[Any], tensors: list[torch.Tensor], constants: list[Any]
-    ) -> _Variant:
+    def _add(self, variants: list[_Variant], call: _Call) -> _Variant:
         with self._lock:
-            variant = self._find(variants, tensors, constants)
+            variant = self._find(variants, call)
             if variant is not None:
                 return variant
             try:
                 if len(variants) == _MOST_VARIANTS:
                     raise UnsupportedError(f"its sizes or numbers have already needed {_MOST_VARIANTS} compilations")
-                variant = self._compile(args, tensors, constants)
+                # Most floats never change, and serve best as constants. One that has changed will do so again.
+                changes = ([i for i, text in call.floats.items() if each.fixed.get(i) != text] for each in variants)
+                variant = self._compile(call, min(changes, key=len, default=[]))
             except UnsupportedError as error:
                 if _settings.get(self._settings, "require_full_compilation"):
                     raise
                 logging.log(logging.Level.Warning, f"PyTorch runs one of torch.compile's graphs: {error}")
-                variant = _Variant(constants, None)
+                variant = _Variant(call.constants, None)
             variants.append(variant)
             return variant
 
-    def _compile(self, args: Sequence[Any], tensors: list[torch.Tensor], constants: list[Any]) -> _Variant:
+    def _compile(self, call: _Call, varying: list[int]) -> _Variant:
         def arguments(given: Sequence[torch.Tensor], frozen: Sequence[torch.Tensor]) -> list[Any]:
             values: dict[int, Any] = dict(zip(self._frozen + self._tensors, [*frozen, *given], strict=False))
             values |= {index: given[position].shape[axis] for index, (position, axis) in self._sizes.items()}
-            carriers = zip(self._ints, given[len(self._tensors) :], strict=True)
-            values |= {index: carrier.shape[0] for index, carrier in carriers if plain[index] >= 0}
+            carriers = dict(zip(self._ints + varying, given[len(self._tensors) :], strict=True))
+            values |= {index: carriers[index].shape[0] for index in self._ints if plain[index] >= 0}
+            values |= {index: _floats.Varying(carriers[index]) for index in varying}
+            values |= {index: float.fromhex(text) for index, text in fixed.items()}
             return [values.get(index, value) for index, value in enumerate(plain)]
 
-        plain: list[Any] = [None if isinstance(value, torch.Tensor) else value for value in args]
-        model = _Traceable(self._graph, arguments, [args[index] for index in self._frozen])
+        def build(shapes: Any) -> _Variant:
+            variant = self._build(model, call.inputs(varying), call.constants, shapes)
+            return dataclasses.replace(variant, fixed=fixed, varying=varying)
+
+        fixed = {index: text for index, text in call.floats.items() if index not in varying}
+        plain: list[Any] = [None if isinstance(value, torch.Tensor) else value for value in call.args]
+        model = _Traceable(self._graph, arguments, [call.args[index] for index in self._frozen])
         if not self._is_static:
-            axes = [dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in self._dynamic + [[0]] * len(self._ints)]
+            dynamic = self._dynamic + [[0]] * len(self._ints) + [[]] * len(varying)
             try:
-                return self._build(model, tensors, constants, {"tensors": tuple(axes)})
+                return build({"tensors": tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic)})
             except UnsupportedError as error:
                 logging.log(logging.Level.Info, f"a graph is compiled for one set of sizes at a time: {error}")
-        return self._build(model, tensors, constants, None)
+        try:
+            return build(None)
+        except UnsupportedError as error:
+            if not varying:
+                raise
+            logging.log(logging.Level.Info, f"a graph is compiled for one set of floats at a time: {error}")
+        return self._compile(call, [])
 
     def _build(self, model: _Traceable, tensors: list[torch.Tensor], constants: list[Any], shapes: Any) -> _Variant:
         inputs: Any = (tuple(tensors), {})

@@ -12,7 +12,7 @@ import cupola
 from bench.weights import randomise
 from cupola import _fallback
 from cupola.accuracy import assert_matches
-from small_models import convnet, module_of
+from small_models import convnet, mlp, module_of
 from test_fallback import block, foreign, sandwich
 
 
@@ -49,6 +49,47 @@ def test_graph_breaks_and_changing_sizes(device, built):
     # Dynamo's first two graphs are static. The next two serve every other size and scale.
     assert [steps.has_engines for steps in built] == [True] * 4
     assert_matches(fast, model, torch.randn(5, 16, device=device), -3)
+
+
+@pytest.mark.parametrize(("make", "norm", "shape"), [(mlp, 2, (16,)), (convnet, 1, (3, 8, 8))])
+@pytest.mark.parametrize("can_restart", [True, False])
+def test_floats_of_a_dynamic_model_are_followed(device, built, capfd, monkeypatch, make, norm, shape, can_restart):
+    if not can_restart:
+        monkeypatch.setattr(cupola._floats, "fix_settings", lambda *_: None)
+    model = make(device)
+    fast = with_backend(model, dynamic=True, require_full_compilation=True)
+    for batch, eps, count in ((6, 1e-5, 1), (5, 1e-5, 1), (5, 0.5, 2), (4, 1e-5, 2), (7, 0.5, 2)):
+        model[norm].eps = eps
+        assert_matches(fast, model, torch.randn(batch, *shape, device=device))
+        assert len(built) == count
+    assert "def forward" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_one_engine_serves_arithmetic_on_a_float_that_changes(device, built, dtype):
+    def model(x, counts, scale):
+        y = scale * x + (1 - scale) / 2e5 * x
+        y /= scale
+        return y, x.sum() * scale, counts - scale
+
+    fast = with_backend(model, require_full_compilation=True)
+    x, counts = torch.rand(8, device=device, dtype=dtype) / 100, torch.arange(3, device=device)
+    for scale in (*(0.3 * n for n in range(1, 12)), -2.0, 1e3):
+        torch.testing.assert_close(fast(x, counts, scale), model(x, counts, scale), rtol=3e-3, atol=1e-6)
+    assert fast(x, counts, 1e5)[0].isfinite().all()
+    assert len(built) == 3
+
+
+def test_other_uses_of_a_changing_float_are_honoured(device):
+    def model(x, limit):
+        y = x.sin().clamp(max=limit) * (1 / limit)
+        twice = limit * 2
+        torch._dynamo.graph_break()
+        return (y.cos() * twice).exp(), twice
+
+    fast, x = with_backend(model), torch.randn(8, device=device)
+    for limit in (0.1 * n for n in range(1, 12)):
+        torch.testing.assert_close(fast(x, limit), model(x, limit))
 
 
 def test_every_change_to_a_weight_is_honoured(device, built):
