@@ -8,7 +8,7 @@ import collections
 import contextlib
 import logging
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,7 +16,8 @@ from torch.utils import _pytree as pytree
 
 from cupola import _eager
 
-_DEEPEST = 6
+DEEPEST = 6
+SEQUENCES = list | tuple | set | collections.deque
 _NOT_THE_MODELS = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, torch.Tensor)
 _MODULE_MEMBERS = frozenset(vars(torch.nn.Module()))
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
@@ -85,7 +86,7 @@ def _mark(value: Any, depth: int = 0) -> Any:
     if isinstance(value, torch.Tensor):
         # An export follows writes in place, so only another tensor is a change.
         return (value.data_ptr() if value.layout == torch.strided and value.numel() else 0), value.shape
-    if isinstance(value, list | tuple | set | collections.deque) and depth < _DEEPEST:
+    if isinstance(value, SEQUENCES) and depth < DEEPEST:
         return [_mark(each, depth + 1) for each in value]
     if isinstance(value, dict):
         return list(map(_mark, value))
@@ -94,25 +95,71 @@ def _mark(value: Any, depth: int = 0) -> Any:
     return value.tobytes() if hasattr(value, "tobytes") else repr(value)
 
 
-def _slots(owner: Any, path: str, seen: set[int], depth: int = 0) -> Iterator[tuple[str, _Slot]]:
-    if id(owner) in seen or isinstance(owner, _NOT_THE_MODELS) or depth > _DEEPEST:
+class _Fields(Mapping[str, Any]):
+    """What vars() would give, for an object whose class has __slots__."""
+
+    def __init__(self, owner: Any) -> None:
+        members = (each for kind in type(owner).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
+        self._owner = owner
+        self._names = [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class Holder(NamedTuple):
+    """A module, or a container or an object among a module's attributes."""
+
+    path: str
+    owner: Any
+    table: Any  # the container itself, or the attributes
+
+    def entries(self) -> Iterator[tuple[str, Any, Any]]:
+        """The name, key and value of each, but for those that every module has."""
+        path, owner, table = self
+        for key, value in list(table.items() if isinstance(table, Mapping) else enumerate(table)):
+            if not (isinstance(owner, torch.nn.Module) and key in _MODULE_MEMBERS):
+                yield f"{path}[{key!r}]" if table is owner else _member(path, key), key, value
+
+
+def _member(path: str, key: str) -> str:
+    return f"{path}.{key}".removeprefix(".")
+
+
+def holders(owner: Any, path: str = "", seen: set[int] | None = None, depth: int = 0) -> Iterator[Holder]:
+    """All that a model's attributes lead to and that holds values, each once."""
+    seen = set() if seen is None else seen
+    if id(owner) in seen or isinstance(owner, _NOT_THE_MODELS) or depth > DEEPEST:
+        return
+    table: Any = owner if isinstance(owner, dict | SEQUENCES) else getattr(owner, "__dict__", None)
+    if table is None and not hasattr(owner, "__slots__"):
         return
     seen.add(id(owner))
-    table: Any = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
-    is_module = isinstance(owner, torch.nn.Module)
-    for key, value in list(enumerate(table) if isinstance(table, list) else table.items()):
-        if is_module and key in _MODULE_MEMBERS:
-            continue
-        name = f"{path}[{key!r}]" if table is owner else f"{path}.{key}".removeprefix(".")
-        yield name, _Slot(table, key, _mark(value), _eager.tensors_in(value))
+    yield (holder := Holder(path, owner, _Fields(owner) if table is None else table))
+    for name, key, value in holder.entries():
         # A method's view of its model adds nothing to the names.
-        yield from _slots(value, path if key == "_viewed" else name, seen, depth + 1)
-    if is_module:
-        for key, buffer in owner._buffers.items():
-            # One that grows cannot be an engine's state.
-            yield f"{path}.{key}".removeprefix("."), _Slot(owner._buffers, key, getattr(buffer, "shape", None), None)
+        yield from holders(value, path if key == "_viewed" else name, seen, depth + 1)
+    if isinstance(owner, torch.nn.Module):
         for key, child in owner._modules.items():
-            yield from _slots(child, f"{path}.{key}".removeprefix("."), seen, depth)
+            yield from holders(child, _member(path, key), seen, depth)
+
+
+def _slots(model: torch.nn.Module) -> Iterator[tuple[str, _Slot]]:
+    for holder in holders(model):
+        path, owner, table = holder
+        if isinstance(table, dict | list):
+            for name, key, value in holder.entries():
+                yield name, _Slot(table, key, _mark(value), _eager.tensors_in(value))
+        if isinstance(owner, torch.nn.Module):
+            for key, buffer in owner._buffers.items():
+                # One that grows cannot be an engine's state.
+                yield _member(path, key), _Slot(owner._buffers, key, getattr(buffer, "shape", None), None)
 
 
 class _Probe(torch.nn.Module):
@@ -135,9 +182,9 @@ class _Probe(torch.nn.Module):
         return results
 
     def _changed_by(self, calls: dict[str, _eager.Inputs]) -> dict[str, _Slot]:
-        before = dict(_slots(self.model, "", set()))
+        before = dict(_slots(self.model))
         self._call(calls)
-        after = _slots(self.model, "", set())
+        after = _slots(self.model)
         return {name: slot for name, slot in after if name not in before or before[name].mark != slot.mark}
 
     def forward(self, calls: dict[str, _eager.Inputs]) -> list[str]:

@@ -3,13 +3,13 @@
 import itertools
 import operator
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _check_lowered, _compile, _eager, _native, _settings, _trees, _weights
+from cupola import _attributes, _check_lowered, _compile, _eager, _native, _settings, _trees, _weights
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._methods import ModelView
 from cupola._module import CompiledModule
@@ -20,14 +20,19 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORDS_AT_ONCE = 1 << 22
 _ODD = 0x2545F4914F6CDD1D
 _MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_END = (object(),)  # so that an item is seen to move from one container to the next
 
 
 def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+    return [
+        (id(t) if t.layout != torch.strided else t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors
+    ]
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A hash, on the tensor's device. Plain sums of the bits would miss a change of sign, of scale or of order."""
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return torch.tensor(_stamps([tensor]), device="cpu")  # it has no plain bytes to read
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     if flat.is_cpu:
         digest = _native.digest([flat.view(torch.uint8)] if flat.numel() else [])
@@ -47,43 +52,52 @@ def _mixed_sums(flat: torch.Tensor) -> torch.Tensor:
     return torch.stack(sums)
 
 
-def _outline(value: Any) -> Any:
-    """All of an attribute but the values of its tensors."""
+def _outline(value: Any, depth: int = 0) -> Any:
+    """All of an attribute but the values of its tensors, and the attributes of its objects."""
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.device
-    if isinstance(value, dict):
-        return [(key, _outline(item)) for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return list(map(_outline, value))
+    if isinstance(value, dict) and depth <= _attributes.DEEPEST:
+        return [(key, _outline(item, depth + 1)) for key, item in value.items()]
+    if isinstance(value, _attributes.SEQUENCES) and depth <= _attributes.DEEPEST:
+        return [_outline(item, depth + 1) for item in value]
     if isinstance(value, torch.nn.Module):
         return type(value)
-    return repr(value) if isinstance(value, bool | int | float | str) else id(value)
+    if isinstance(value, bool | int | float | str):
+        return repr(value)
+    return id(value), value.tobytes() if hasattr(type(value), "tobytes") else None
 
 
 class _Snapshot:
     """A model as it was when its engines last followed it."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        modules = list(model.modules())
-        self._tables = [table for m in modules for table in (vars(m), *(vars(m)[name] for name in _MEMBERS))]
-        self._values = list(self._present_values())
-        self._tensors = _eager.state_of(model)
+        holders = list(_attributes.holders(model))
+        # These are live views. A tuple's items never change.
+        self._views: list[Iterable[Any]] = []
+        self._tensors: list[torch.Tensor] = []
+        for holder in holders:
+            _, owner, table = holder
+            if isinstance(owner, torch.nn.Module):
+                tables = [table, *(table[name] for name in _MEMBERS)]
+                self._views += map(dict.values, tables)
+                self._tensors += _eager.tensors_in([owner._parameters, owner._buffers])
+            elif not isinstance(table, tuple):
+                self._views += [table, table.values(), _END] if isinstance(table, Mapping) else [table, _END]
+            self._tensors += [value for _, _, value in holder.entries() if isinstance(value, torch.Tensor)]
+        self._values = list(itertools.chain.from_iterable(self._views))
         self._stamps = _stamps(self._tensors)
-        self.structure = [_outline(vars(module)) for module in modules]
         self.weights = _weights.tensors_of(model)
         named = set(map(id, self.weights.values()))
         self.weight_sums = {name: _checksum(tensor) for name, tensor in self.weights.items()}
         # Tensors that are plain attributes have no names to refit by, and weights that were tied must stay so.
         self.other_sums = [_checksum(tensor) for tensor in self._tensors if id(tensor) not in named]
         firsts: dict[int, str] = {}
+        self.structure = [_outline(dict(table)) for _, owner, table in holders if table is not owner]
         self.structure.append([firsts.setdefault(tensor.data_ptr(), name) for name, tensor in self.weights.items()])
 
-    def _present_values(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(map(dict.values, self._tables))
-
     def looks_current(self) -> bool:
-        """Quick enough for every call, but blind to a write through `.data`."""
-        values = list(self._present_values())
+        """Quick enough for every call, but blind to a write through `.data` or into a NumPy array."""
+        values = list(itertools.chain.from_iterable(self._views))
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
         return is_same and _stamps(self._tensors) == self._stamps
 
@@ -223,11 +237,22 @@ class _Follower:
         key = (structure, *modes, *map(_kind, leaves))
         with self._lock:
             self.follow()
-            engine = self._engines.pop(key, None) or self._compile(*specs)
+            engine = self._engines.pop(key, None)
+            if engine is None:
+                engine = self._compile(*specs)
+                self._allow_for_tracing()
             self._engines[key] = engine
             if len(self._engines) > _MOST_ENGINES:
                 del self._engines[next(iter(self._engines))]
         return engine
+
+    def _allow_for_tracing(self) -> None:
+        """A compile shares the objects that it cannot copy. What forward did to them must not ask for another."""
+        if self._snapshot is not None and not self._snapshot.looks_current():
+            sums, self._snapshot = self._snapshot.weight_sums, _Snapshot(self.model)
+            # Another thread may have written the weights meanwhile.
+            if sums.keys() == self._snapshot.weight_sums.keys():
+                self._snapshot.weight_sums, self._is_lent = sums, True
 
     def _spec(self, key: Any, value: Any) -> Any:
         """A range in place of a tensor whose sizes are within those expected."""

@@ -1,7 +1,9 @@
 """New weights for a compiled module."""
 
 import copy
+import dataclasses
 import threading
+import types
 
 import pytest
 import torch
@@ -234,6 +236,68 @@ def test_a_mutable_module_sees_changes_that_keep_the_sums_of_the_bits(device, ch
     fast.weight.data.copy_(after)
     assert_matches(fast, model, x)
     assert not torch.equal(*(cupola._mutable._mixed_sums(weight.flatten()) for weight in (before, after)))
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+class Configured(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        inner = types.SimpleNamespace(act=lambda x: x + 1, shift=torch.ones(4, device=device), slotted=Slotted())
+        self.config = types.SimpleNamespace(scale=2, inner=(inner,), first=[1], second=[], flags=set(), table={"a": 3})
+        self.config.table["itself"] = self.config
+        self.config.unused = torch.eye(2).to_sparse(), torch.ones(2, device="meta")
+        self.steps = [1.0]
+
+    def forward(self, x):
+        config, (inner,) = self.config, self.config.inner
+        y = inner.act(x) * config.scale + inner.shift * inner.slotted.value + getattr(config, "added", 0)
+        return y + sum(self.steps) + sum(config.first) + config.table.get("a", 0) + len(config.flags)
+
+
+EDITS = [
+    lambda m: setattr(m.config, "scale", 3),
+    lambda m: setattr(m.config, "added", 5),
+    lambda m: setattr(m.config.inner[0], "act", lambda x: x - 1),
+    lambda m: setattr(m.config.inner[0].slotted, "value", 4.0),
+    lambda m: m.config.inner[0].shift.mul_(2),
+    lambda m: m.steps.append(2.0),
+    lambda m: m.config.second.append(m.config.first.pop()),
+    lambda m: m.config.flags.add("on"),
+    lambda m: setattr(m.config, "table", {"a": 4}),
+    lambda m: m.config.table.update(b=m.config.table.pop("a")),
+]
+
+
+@pytest.mark.parametrize("is_fetched", [False, True])
+def test_a_mutable_module_sees_changes_inside_attributes(device, is_fetched):
+    model, x = Configured(device).eval(), torch.randn(4, device=device)
+    fast = cupola.MutableTorchTensorRTModule(model, check=False, optimization_level=0)
+    fast(x)
+    for edit in EDITS:
+        edit(fast if is_fetched else model)
+        assert_matches(fast, model, x)
+        engine = fast.compiled
+        fast.refit_gm()
+        assert fast.compiled is engine
+
+
+def test_a_mutable_module_does_not_follow_its_own_compile():
+    class Logged(nn.Linear):
+        def forward(self, x):
+            self.record.calls += 1
+            return super().forward(x)
+
+    model, x = Logged(4, 4).eval(), torch.ones(4)
+    model.record = types.SimpleNamespace(calls=0, lock=threading.Lock())
+    fast = cupola.MutableTorchTensorRTModule(model, check=False)
+    fast(x)
+    calls = model.record.calls
+    fast(x)
+    assert model.record.calls == calls
 
 
 def test_a_mutable_module_refuses_state_that_it_would_lose():
