@@ -1,15 +1,17 @@
 """A compiled module that follows changes to its model."""
 
+import functools
+import inspect
 import itertools
 import operator
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from cupola import _attributes, _check_lowered, _compile, _eager, _native, _settings, _trees, _weights
+from cupola import _attributes, _check_lowered, _compile, _eager, _native, _settings, _trees, _weights, logging
 from cupola._errors import InvalidArgumentError, UnsupportedError
 from cupola._methods import ModelView
 from cupola._module import CompiledModule
@@ -152,7 +154,8 @@ class MutableTorchTensorRTModule(ModelView):
         value = getattr(self._follower.model, name)
         if not isinstance(value, bool | int | float | str | torch.dtype | torch.device):
             self._follower.lend()
-        return value
+        is_method = inspect.ismethod(value) and value.__self__ is self._follower.model
+        return self._follower.warning_if_eager(name, value) if is_method else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._follower.lend(), name, value)
@@ -194,10 +197,31 @@ class _Follower:
         self._engines: dict[Any, CompiledModule] = {}  # the latest last
         self._snapshot: _Snapshot | None = None
         self._is_lent = False
+        self._warned_of: set[str] = set()
 
     def lend(self) -> torch.nn.Module:
         self._is_lent = True
         return self.model
+
+    def warning_if_eager(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the model's own methods, which says once if it runs the model, since that passes the engines by."""
+
+        def warn(module: torch.nn.Module, _: Any) -> None:
+            if name not in self._warned_of and any(module is each for each in self.model.modules()):
+                self._warned_of.add(name)
+                advice = "see cupola.generation" if name == "generate" else "see cupola.compile_methods"
+                logging.log(
+                    logging.Level.Warning,
+                    f"PyTorch runs '{name}': only a call of the module itself is compiled; {advice}",
+                )
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            # A hook on the model itself would be a change to it.
+            with torch.nn.modules.module.register_module_forward_pre_hook(warn):
+                return method(*args, **kwargs)
+
+        return method if name in self._warned_of else call
 
     def set_ranges(self, dims: Mapping[Any, Mapping[int, Any] | None]) -> None:
         def bounds(dim: Any) -> tuple[str, int, int]:

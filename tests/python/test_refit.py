@@ -300,6 +300,22 @@ def test_a_mutable_module_does_not_follow_its_own_compile():
     assert model.record.calls == calls
 
 
+def test_a_mutable_module_says_once_that_another_method_runs_in_pytorch(device, capfd):
+    class Model(nn.Sequential):
+        def generate(self, x):
+            return self(self(x))
+
+        def width(self):
+            return self[0].in_features
+
+    model, x = Model(nn.Linear(4, 4)).eval().to(device), torch.randn(4, device=device)
+    fast = cupola.MutableTorchTensorRTModule(model)
+    assert fast.width() == 4 and not capfd.readouterr().err
+    for _ in range(2):
+        assert torch.equal(fast.generate(x), model.generate(x))
+    assert capfd.readouterr().err.count("PyTorch runs 'generate'") == 1
+
+
 def test_a_mutable_module_refuses_state_that_it_would_lose():
     with pytest.raises(cupola.UnsupportedError, match="updates a buffer"):
         cupola.MutableTorchTensorRTModule(Counter())(torch.ones(4))
