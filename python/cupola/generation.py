@@ -81,17 +81,33 @@ def compile(model: Any, max_length: int, batch_size: int = 1, **settings: Any) -
 
 
 def greedy(
-    compiled: CompiledModule, prompt: Sequence[int], max_new_tokens: int, stop: Collection[int] = ()
+    compiled: CompiledModule, prompt: Sequence[int] | torch.Tensor, max_new_tokens: int, stop: Collection[int] = ()
 ) -> Iterator[int]:
     """Yields the likeliest tokens, up to one in `stop`. It has its own sequence, so threads may share `compiled`."""
-    if len(prompt) == 0:
-        raise InvalidArgumentError("the prompt has no tokens")
-    room = compiled.method("prefill")._engine.inputs[0]["max_shape"][1]
+    prompt = _tokens_of(prompt)
+    rows, room = compiled.method("prefill")._engine.inputs[0]["max_shape"]
+    if rows != 1:
+        raise InvalidArgumentError(f"greedy needs a batch_size of 1, not {rows}: call prefill and decode for a batch")
     if len(prompt) + max_new_tokens - 1 > room:
         raise InvalidArgumentError(
             f"{len(prompt)} tokens and {max_new_tokens} new ones exceed the max_length of {room}"
         )
     return _greedy(compiled.new_sequence(), prompt, max_new_tokens, stop)
+
+
+def _tokens_of(prompt: Any) -> list[int]:
+    """Takes [count] or, as a tokenizer gives them, [1, count]."""
+    try:
+        tokens = torch.as_tensor(prompt)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"the prompt must be one sequence of token ids: {error}") from None
+    if tokens.numel() == 0:
+        raise InvalidArgumentError("the prompt has no tokens")
+    if tokens.dim() == 0 or tokens.shape[:-1] not in ((), (1,)) or tokens.is_floating_point():
+        raise InvalidArgumentError(
+            f"greedy takes one prompt, of [count] or [1, count] token ids, but got {tokens.dtype} {list(tokens.shape)}"
+        )
+    return tokens.flatten().tolist()
 
 
 def _greedy(sequence: CompiledModule, prompt: Sequence[int], count: int, stop: Collection[int]) -> Iterator[int]:

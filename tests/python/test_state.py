@@ -259,6 +259,11 @@ def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
         expected = model.generate(torch.tensor([prompt], device=device), max_new_tokens=13, do_sample=False)
         assert prompt + tokens == expected[0].tolist() and len(set(tokens)) > 2
 
+    for prompt in (expected[0, :20], expected[:, :20], expected[:, :20].cpu().numpy(), prompts[2:]):
+        assert list(cupola.generation.greedy(fast, prompt, 13)) == tokens
+    for prompt in (expected.repeat(2, 1), prompts, "text", [0.5], {"input_ids": expected}, expected[:, :0]):
+        with pytest.raises(cupola.InvalidArgumentError, match="prompt"):
+            cupola.generation.greedy(fast, prompt, 1)
     with pytest.raises(cupola.InvalidArgumentError, match="exceed the max_length of 32"):
         cupola.generation.greedy(fast, prompts[2], 14)
     fast.prefill(torch.zeros(1, 32, dtype=torch.int64, device=device))
