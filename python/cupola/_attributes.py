@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from cupola import _eager
 
 DEEPEST = 6
-SEQUENCES = list | tuple | set | collections.deque
+SEQUENCES = (list, tuple, set, collections.deque)
 _NOT_THE_MODELS = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger, torch.Tensor)
 _MODULE_MEMBERS = frozenset(vars(torch.nn.Module()))
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
@@ -128,7 +128,7 @@ class Holder(NamedTuple):
                 yield f"{path}[{key!r}]" if table is owner else _member(path, key), key, value
 
 
-def _member(path: str, key: str) -> str:
+def _member(path: str, key: object) -> str:
     return f"{path}.{key}".removeprefix(".")
 
 
@@ -137,7 +137,7 @@ def holders(owner: Any, path: str = "", seen: set[int] | None = None, depth: int
     seen = set() if seen is None else seen
     if id(owner) in seen or isinstance(owner, _NOT_THE_MODELS) or depth > DEEPEST:
         return
-    table: Any = owner if isinstance(owner, dict | SEQUENCES) else getattr(owner, "__dict__", None)
+    table: Any = owner if isinstance(owner, (dict, *SEQUENCES)) else getattr(owner, "__dict__", None)
     if table is None and not hasattr(owner, "__slots__"):
         return
     seen.add(id(owner))
