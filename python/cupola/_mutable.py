@@ -138,7 +138,7 @@ class MutableTorchTensorRTModule(ModelView):
         return self._follower.latest()
 
     def refit_gm(self) -> None:
-        """Looks for changes now. Only a write through `.data` of a tensor that was fetched elsewhere needs this."""
+        """Looks for changes now. Only a write that PyTorch does not record, to a part fetched elsewhere, needs it."""
         self._follower.lend()
         self._follower.follow()
 
