@@ -44,12 +44,31 @@ Value add_scaled(Call& c, Op op, Value a, Value b) {
   return cast(binary(op, cast(a, wide), cast(b, wide) * c.operand("alpha", wide)), dtype);
 }
 
+// Eager's kernels can take a tensor with no axes as they take a number, without rounding it to the result's 16 bits.
+template <class Formula>
+Value arithmetic(Call& c, DType dtype, Formula formula) {
+  const auto is_finer = [&](Name name) {
+    if (!c[name].is_tensor()) return false;
+    const Value x = c.tensor(name);
+    return x.rank() == 0 && x.dtype() != dtype;
+  };
+  const auto [a, b] = operands(c, is_half(dtype) && (is_finer("self") || is_finer("other")) ? DType::F32 : dtype);
+  return cast(formula(a, b), dtype);
+}
+
+template <Op op, bool kReversed = false>
+Value add(Call& c) {
+  return arithmetic(c, c.promoted_type({"self", "other"}),
+                    [&](Value a, Value b) { return kReversed ? add_scaled(c, op, b, a) : add_scaled(c, op, a, b); });
+}
+
 Value divide(Call& c) {
   const std::string mode = c.text("rounding_mode", c.op() == "floor_divide" ? "floor" : "");
   const DType dtype = c.promoted_type({"self", "other"});
-  const auto [a, b] = operands(c, mode.empty() ? float_type(dtype) : dtype);
-  if (mode == "floor") return floor_divide(a, b);
-  return mode == "trunc" && is_float(dtype) ? unary(Op::Trunc, a / b) : a / b;
+  return arithmetic(c, mode.empty() ? float_type(dtype) : dtype, [&](Value a, Value b) {
+    if (mode == "floor") return floor_divide(a, b);
+    return mode == "trunc" && is_float(dtype) ? unary(Op::Trunc, a / b) : a / b;
+  });
 }
 
 // By repeated squaring, so that no bit is lost in a float.
@@ -173,25 +192,12 @@ Value logit(Call& c, Value x) {
 }
 
 constexpr Operator kOperators[] = {
-    {"add", "self,other,alpha",
-     [](Call& c) {
-       auto [a, b] = promoted(c);
-       return add_scaled(c, Op::Add, a, b);
-     }},
-    {"sub subtract", "self,other,alpha",
-     [](Call& c) {
-       auto [a, b] = promoted(c);
-       return add_scaled(c, Op::Sub, a, b);
-     }},
-    {"rsub", "self,other,alpha",
-     [](Call& c) {
-       auto [a, b] = promoted(c);
-       return add_scaled(c, Op::Sub, b, a);
-     }},
+    {"add", "self,other,alpha", add<Op::Add>},
+    {"sub subtract", "self,other,alpha", add<Op::Sub>},
+    {"rsub", "self,other,alpha", add<Op::Sub, true>},
     {"mul multiply", "self,other",
      [](Call& c) {
-       auto [a, b] = promoted(c);
-       return times(a, b);
+       return arithmetic(c, c.promoted_type({"self", "other"}), times);
      }},
     {"div divide true_divide floor_divide", "self,other,rounding_mode", divide},
     {"remainder", "self,other",

@@ -290,3 +290,15 @@ def test_integer_division_by_zero_raises_on_the_cpu(function):
     with pytest.raises(cupola.IndexOutOfRangeError, match="integer division by zero"):
         fast(a, torch.tensor([2, 0, 5]))
     assert_matches(fast, function, a, b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+def test_a_tensor_with_no_axes_is_not_rounded_to_half(device, dtype):
+    def scaled(x, scale):
+        return x * scale, x * 1000 / scale, x * -3e7 + scale
+
+    x, scale = torch.full((2,), 2**-10, dtype=torch.float16, device=device), torch.tensor(2**16, dtype=dtype)
+    fast = cupola.compile(module_of(scaled), inputs=[x, scale], check=False)
+    product, quotient, total = (each[0].item() for each in fast(x, scale))
+    assert (product, quotient) == (64, 250 * 2**-24)
+    assert total == pytest.approx(2**16 - 3e7 / 1024, rel=1e-3)
