@@ -40,6 +40,15 @@ std::vector<double> slopes(const Expr& index, std::span<const int64_t> extents) 
   return result;
 }
 
+// Whether it loads, from places that data gives, runs that fill whole vectors.
+bool gathers_runs(const Instruction& access, const Program& program) {
+  if (access.writes() || !depends_on(access.index, Atom::Kind::Value)) return false;
+  for (int axis = 0; axis < program.rank(); ++axis) {
+    if (stride_along(access.index, axis) == Expr(1) && exact_div(program.loops[axis], 8)) return true;
+  }
+  return false;
+}
+
 // The index, where each value from data counts as one step along those of its axes that nothing else moves along.
 // So the result of a resize or a look-up keeps the layout of its source.
 Expr with_values_as_steps(const Expr& index, const Program& program, const std::vector<Placement>& placements) {
@@ -135,7 +144,7 @@ std::vector<int> memory_order(const Program& program) {
   const std::vector<Placement> placements = place(program);
   for (const Instruction& instruction : program.code) {
     if (instruction.code != Code::Load && !instruction.writes()) continue;
-    const bool gathers = !instruction.writes() && depends_on(instruction.index, Atom::Kind::Value);
+    const bool gathers = gathers_runs(instruction, program);
     const std::vector<double> slope =
         slopes(gathers ? with_values_as_steps(instruction.index, program, placements) : instruction.index, extents);
     double width = instruction.writes() ? 1.5 : 1;
