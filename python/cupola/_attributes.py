@@ -6,6 +6,7 @@ such value gives way to a stand-in, which shows whether it only feeds other attr
 
 import collections
 import contextlib
+import functools
 import logging
 import types
 from collections.abc import Iterator, Mapping
@@ -99,7 +100,8 @@ class _Fields(Mapping[str, Any]):
     """What vars() would give, for an object whose class has __slots__."""
 
     def __init__(self, owner: Any) -> None:
-        members = (each for kind in type(owner).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
+        kinds = (kind for kind in type(owner).__mro__ if "__slots__" in vars(kind) or kind is functools.partial)
+        members = (each for kind in kinds for each in vars(kind).values())
         self._owner = owner
         self._names = [each.__name__ for each in members if isinstance(each, types.MemberDescriptorType)]
 
@@ -137,14 +139,19 @@ def holders(owner: Any, path: str = "", seen: set[int] | None = None, depth: int
     seen = set() if seen is None else seen
     if id(owner) in seen or isinstance(owner, _NOT_THE_MODELS) or depth > DEEPEST:
         return
-    table: Any = owner if isinstance(owner, (dict, *SEQUENCES)) else getattr(owner, "__dict__", None)
-    if table is None and not hasattr(owner, "__slots__"):
-        return
-    seen.add(id(owner))
-    yield (holder := Holder(path, owner, _Fields(owner) if table is None else table))
-    for name, key, value in holder.entries():
-        # A method's view of its model adds nothing to the names.
-        yield from holders(value, path if key == "_viewed" else name, seen, depth + 1)
+    # A subclass of a container, or of a class with slots, may have attributes besides.
+    has_fields = isinstance(owner, functools.partial) or getattr(type(owner), "__slots__", None) is not None
+    tables = (
+        owner if isinstance(owner, (dict, *SEQUENCES)) else None,
+        getattr(owner, "__dict__", None),
+        (has_fields and _Fields(owner)) or None,
+    )
+    for holder in (Holder(path, owner, table) for table in tables if table is not None):
+        seen.add(id(owner))
+        yield holder
+        for name, key, value in holder.entries():
+            # A method's view of its model adds nothing to the names.
+            yield from holders(value, path if key == "_viewed" else name, seen, depth + 1)
     if isinstance(owner, torch.nn.Module):
         for key, child in owner._modules.items():
             yield from holders(child, _member(path, key), seen, depth)
@@ -156,7 +163,7 @@ def _slots(model: torch.nn.Module) -> Iterator[tuple[str, _Slot]]:
         if isinstance(table, dict | list):
             for name, key, value in holder.entries():
                 yield name, _Slot(table, key, _mark(value), _eager.tensors_in(value))
-        if isinstance(owner, torch.nn.Module):
+        if isinstance(owner, torch.nn.Module) and table is vars(owner):
             for key, buffer in owner._buffers.items():
                 # One that grows cannot be an engine's state.
                 yield _member(path, key), _Slot(owner._buffers, key, getattr(buffer, "shape", None), None)

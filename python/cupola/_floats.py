@@ -35,6 +35,16 @@ def fix_settings(graph: fx.GraphModule, examples: Sequence[Any]) -> None:
         raise TensorifyScalarRestartAnalysis
 
 
+def keep_unchanged(graph: fx.GraphModule) -> None:
+    """The code that FX writes for `t *= x` rebinds t, so a float's later readers would get the product."""
+    nodes = [node for target in _IN_PLACE for node in graph.graph.find_nodes(op="call_function", target=target)]
+    on_floats = [n for n in nodes if isinstance(getattr(n.args[0], "meta", {}).get("example_value"), torch.SymFloat)]
+    for node in on_floats:
+        node.target = _IN_PLACE[node.target]
+    if on_floats:
+        graph.recompile()
+
+
 def positions(graph: fx.GraphModule, examples: Sequence[Any]) -> list[int]:
     """Of the arguments that the graph only reads a float from."""
 

@@ -25,17 +25,27 @@ _MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_p
 _END = (object(),)  # so that an item is seen to move from one container to the next
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it has one shape, and bytes to read."""
+    return tensor.layout == torch.strided and not (
+        tensor.is_meta or tensor.is_nested or torch.nn.parameter.is_lazy(tensor)
+    )
+
+
 def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [
-        (id(t) if t.layout != torch.strided else t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors
-    ]
+    """Of plain tensors."""
+    return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A hash, on the tensor's device. Plain sums of the bits would miss a change of sign, of scale or of order."""
-    if tensor.layout != torch.strided or tensor.is_meta:
-        return torch.tensor(_stamps([tensor]), device="cpu")  # it has no plain bytes to read
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    if not _is_plain(tensor):
+        return torch.tensor(
+            [id(tensor), 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version],
+            device="cpu",
+        )
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided((dense.numel(),), (1,))  # a view would keep the stride of a lone element
     if flat.is_cpu:
         digest = _native.digest([flat.view(torch.uint8)] if flat.numel() else [])
         return torch.tensor(list(digest.encode()), device="cpu")
@@ -57,7 +67,7 @@ def _mixed_sums(flat: torch.Tensor) -> torch.Tensor:
 def _outline(value: Any, depth: int = 0) -> Any:
     """All of an attribute but the values of its tensors, and the attributes of its objects."""
     if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype, value.device
+        return (value.shape, value.dtype, value.device) if _is_plain(value) else id(value)
     if isinstance(value, dict) and depth <= _attributes.DEEPEST:
         return [(key, _outline(item, depth + 1)) for key, item in value.items()]
     if isinstance(value, _attributes.SEQUENCES) and depth <= _attributes.DEEPEST:
@@ -79,7 +89,7 @@ class _Snapshot:
         self._tensors: list[torch.Tensor] = []
         for holder in holders:
             _, owner, table = holder
-            if isinstance(owner, torch.nn.Module):
+            if isinstance(owner, torch.nn.Module) and table is vars(owner):
                 tables = [table, *(table[name] for name in _MEMBERS)]
                 self._views += map(dict.values, tables)
                 self._tensors += _eager.tensors_in([owner._parameters, owner._buffers])
@@ -87,12 +97,13 @@ class _Snapshot:
                 self._views += [table, table.values(), _END] if isinstance(table, Mapping) else [table, _END]
             self._tensors += [value for _, _, value in holder.entries() if isinstance(value, torch.Tensor)]
         self._values = list(itertools.chain.from_iterable(self._views))
+        tensors, self._tensors = self._tensors, list(filter(_is_plain, self._tensors))
         self._stamps = _stamps(self._tensors)
         self.weights = _weights.tensors_of(model)
         named = set(map(id, self.weights.values()))
         self.weight_sums = {name: _checksum(tensor) for name, tensor in self.weights.items()}
         # Tensors that are plain attributes have no names to refit by, and weights that were tied must stay so.
-        self.other_sums = [_checksum(tensor) for tensor in self._tensors if id(tensor) not in named]
+        self.other_sums = [_checksum(tensor) for tensor in tensors if id(tensor) not in named]
         firsts: dict[int, str] = {}
         self.structure = [_outline(dict(table)) for _, owner, table in holders if table is not owner]
         self.structure.append([firsts.setdefault(tensor.data_ptr(), name) for name, tensor in self.weights.items()])

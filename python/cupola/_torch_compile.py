@@ -70,6 +70,7 @@ class _Call(NamedTuple):
 def function_for(graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]) -> Callable[..., Any]:
     """What runs in the graph's place."""
     _floats.fix_settings(graph, examples)
+    _floats.keep_unchanged(graph)
     _name_modules(graph)
     if options.get("immutable_weights") is True:
         held = [i for i in _folded.held_weights(graph, examples) if not examples[i].is_inference()]

@@ -248,7 +248,7 @@ def _judge_floats(pool: _Pool, floor: float, bounds_elements: bool) -> Report:
     rms = peak * (norm / sum(actual.numel() for actual, _, _ in pool) ** 0.5)
     share, least = _TIMES_AVERAGE * bound, _TIMES_EAGER * worst_theirs
     problem = None
-    if error > bound:
+    if not error <= bound:  # a difference that overflows makes it NaN
         problem = f"has a relative error of {error:.3g}; eager's is {eager_error:.3g}, and the bound is {bound:.3g}"
     elif bounds_elements and worst_ours > max(share * rms, least):
         problem = _describe_wrong(

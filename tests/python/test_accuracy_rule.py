@@ -60,6 +60,11 @@ def test_eagers_own_special_values_must_be_matched():
     assert not accuracy.compare(expected.eager.abs(), expected).ok
 
 
+def test_a_difference_too_large_for_float64_fails():
+    eager = torch.tensor([torch.finfo(torch.float64).min, 1], dtype=torch.float64)
+    assert not accuracy.compare(-eager, accuracy.Baseline(eager, eager)).ok
+
+
 def test_the_lowest_float_does_not_widen_the_bound():
     def mask(x):
         return x.masked_fill(x < 0, torch.finfo(x.dtype).min)

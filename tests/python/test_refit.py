@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import threading
 import types
 
@@ -283,6 +284,25 @@ def test_a_mutable_module_sees_changes_inside_attributes(device, is_fetched):
         engine = fast.compiled
         fast.refit_gm()
         assert fast.compiled is engine
+
+
+@pytest.mark.parametrize(
+    "holder", [type("Child", (Slotted,), {})(), type("Table", (dict,), {})(), functools.partial(max)]
+)
+def test_a_mutable_module_looks_into_any_object(holder):
+    is_partial = isinstance(holder, functools.partial)
+    write = holder.keywords.__setitem__ if is_partial else holder.__setattr__
+
+    class Scaling(nn.Module):
+        def forward(self, x):
+            return x * (self.holder.keywords["value"] if is_partial else self.holder.value)
+
+    model = Scaling().eval()
+    model.holder, model.unused = holder, [torch.ones(1, 4)[:, 0], types.SimpleNamespace(layer=nn.LazyLinear(1))]
+    fast = cupola.MutableTorchTensorRTModule(model)
+    for value in (2, 3):
+        write("value", value)
+        assert fast(torch.ones(1)).item() == value
 
 
 def test_a_mutable_module_does_not_follow_its_own_compile():

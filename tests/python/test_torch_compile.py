@@ -92,6 +92,17 @@ def test_other_uses_of_a_changing_float_are_honoured(device):
         torch.testing.assert_close(fast(x, limit), model(x, limit))
 
 
+def test_a_float_is_not_written_in_place():
+    def model(x, scale):
+        y = scale
+        y *= x
+        return y + x * scale
+
+    fast, x = with_backend(model, min_block_size=99), torch.randn(8)
+    for scale in (0.5, 1.5, 2.5):
+        torch.testing.assert_close(fast(x, scale), model(x, scale))
+
+
 def test_every_change_to_a_weight_is_honoured(device, built):
     model, x = block().eval().to(device), torch.randn(4, 16, device=device)
     fast = with_backend(model)
