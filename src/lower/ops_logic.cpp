@@ -1,4 +1,5 @@
 // Comparisons, logic, bits and selection.
+#include "ir/overflow.hpp"
 #include "lower/counts.hpp"
 #include "lower/table.hpp"
 
@@ -18,7 +19,7 @@ Value logical(Call& c) {
   return binary(op, a, b);
 }
 
-Value is_infinite(Value x) { return equals(magnitude(widen(x)), kInfinity); }
+Value is_infinite(Value x) { return at_most(least_overflow(x.dtype()), magnitude(widen(x))); }
 
 Value is_close(Call& c) {
   const auto [a, b] = broadcast(c.self(), c.tensor("other"));
@@ -78,9 +79,9 @@ constexpr Operator kOperators[] = {
     {"logical_not", "self", [](Call& c) { return equals(c.self(), 0); }},
     {"isnan", "self", [](Call& c) { return is_nan(c.self()); }},
     {"isinf", "self", [](Call& c) { return is_infinite(c.self()); }},
-    {"isfinite", "self", [](Call& c) { return less(magnitude(widen(c.self())), kInfinity); }},
-    {"isposinf", "self", [](Call& c) { return equals(widen(c.self()), kInfinity); }},
-    {"isneginf", "self", [](Call& c) { return equals(widen(c.self()), -kInfinity); }},
+    {"isfinite", "self", [](Call& c) { return less(magnitude(widen(c.self())), least_overflow(c.self().dtype())); }},
+    {"isposinf", "self", [](Call& c) { return at_most(least_overflow(c.self().dtype()), widen(c.self())); }},
+    {"isneginf", "self", [](Call& c) { return at_most(widen(c.self()), -least_overflow(c.self().dtype())); }},
     {"isclose", "self,other,rtol,atol,equal_nan", is_close},
     {"where", "condition,self,other", choose},
     {"masked_fill", "self,mask,value", masked_fill},

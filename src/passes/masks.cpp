@@ -24,7 +24,7 @@ Reading find_condition(NodeRef mask) {
       reading.inverted = !reading.inverted;
     } else if (node.is(Op::Select) && is_float(node->dtype)) {
       const double if_true = node.input(1).fill_value().value_or(1), if_false = node.input(2).fill_value().value_or(1);
-      if (std::max(if_true, if_false) != 0 || !(if_true + if_false <= kHidingScore)) return reading;
+      if (std::max(if_true, if_false) != 0 || !is_hiding(if_true + if_false, node->dtype)) return reading;
       reading.inverted = if_true != 0;
     } else {
       return reading;
@@ -70,7 +70,7 @@ MaskKind classify_table(const Reading& reading, const Shape& shape) {
         const double value = as_double(table.at(at));
         const bool is_bool = table.dtype == DType::Bool;
         const bool attends = is_bool ? (value != 0) != reading.inverted : value == 0;
-        const bool hides = is_bool ? !attends : value <= kHidingScore;
+        const bool hides = is_bool ? !attends : is_hiding(value, table.dtype);
         hides_nothing = hides_nothing && attends;
         causal = causal && (key <= query ? attends : hides);
         if (!hides_nothing && !causal) return MaskKind::Unknown;

@@ -5,8 +5,10 @@
 
 namespace cupola {
 
-// A score that is this far below the others gets a weight of exactly 0.
-constexpr double kHidingScore = -1e4;
+constexpr double kLowestHalf = -65504;
+
+// Whether a score this low gets a weight of 0 beside any other that a model can mean. Scores do reach -1e4.
+inline bool is_hiding(double score, DType dtype) { return score <= (dtype == DType::F16 ? kLowestHalf : -9e8); }
 
 enum class MaskKind : uint8_t { Unknown, HidesNothing, Causal };
 

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ir/overflow.hpp"
 #include "passes/masks.hpp"
 #include "passes/passes.hpp"
 #include "passes/rewriter.hpp"
@@ -14,7 +15,6 @@ constexpr int64_t kMostHeadSize = 256;
 constexpr size_t kMostMasks = 3;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-constexpr double kLowestHalf = -65504;
 
 struct Pattern {
   NodeRef scores;  // the first matmul
@@ -156,7 +156,7 @@ class Matcher {
     pattern.hidden_score = as_double(round_to(x->dtype, pattern.hidden_score));
     pattern.scores = x.input(pattern.true_hides ? 2 : 1);
     pattern.masks.push_back(x.input(0));
-    return pattern.hidden_score <= kHidingScore;
+    return is_hiding(pattern.hidden_score, x->dtype);
   }
 
   static bool fits(const Pattern& pattern, NodeRef product) {
@@ -221,10 +221,11 @@ void keep_hidden_rows(const Pattern& pattern, Value& q, Value& mask) {
     mask = apply(Op::Or, {mask, hidden});
     return;
   }
-  const auto best_is = [&](double value) { return apply(Op::Equal, {best, fill_like(best, value)}); };
-  if (!pattern.is_safe) mask = select(best_is(-kInfinity), fill_like(mask, kNaN), mask);
+  const Value overflows = apply(Op::LessEqual, {best, fill_like(best, -least_overflow(mask.dtype()))});
+  if (!pattern.is_safe) mask = select(overflows, fill_like(mask, kNaN), mask);
   // Adding the lowest F16 swallows a score in F16, but not in the F32 that Attention computes in.
-  if (pattern.masks[0]->dtype == DType::F16) q = replace_queries(q, best_is(kLowestHalf), 0);
+  if (pattern.masks[0]->dtype == DType::F16)
+    q = replace_queries(q, apply(Op::Equal, {best, fill_like(best, kLowestHalf)}), 0);
 }
 
 Value build_attention(Rewriter& rewriter, const Pattern& pattern, NodeRef product) {

@@ -69,6 +69,14 @@ def test_a_branch_for_values_that_are_not_finite_raises(device, capfd, function)
     assert fast(-x).tolist() == [-2, -40]
 
 
+def test_a_branch_for_an_overflow_raises(device):
+    x = torch.ones(4, device=device).half()
+    fast = compiled(lambda x: clamps_an_overflow(x + x), x)
+    with pytest.raises(cupola.CupolaError, match="compiled for finite values only"):
+        fast(x * 4e4)
+        fast.synchronize()
+
+
 def test_a_branch_on_anything_else_is_refused():
     with pytest.raises(cupola.UnsupportedError, match="data-dependent"):
         compiled(lambda x: x if (x.isnan() | (x > 0)).any() else -x, torch.ones(2))

@@ -302,3 +302,25 @@ def test_a_tensor_with_no_axes_is_not_rounded_to_half(device, dtype):
     product, quotient, total = (each[0].item() for each in fast(x, scale))
     assert (product, quotient) == (64, 250 * 2**-24)
     assert total == pytest.approx(2**16 - 3e7 / 1024, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_an_overflow_is_seen_before_it_is_stored(device, dtype):
+    def tests(x, y):
+        return (x + y).isinf(), (y + x).isfinite(), (x - -y).isposinf(), (-x - y).isneginf(), (x + y).nan_to_num(0, 7)
+
+    info = torch.finfo(dtype)
+    x = torch.tensor([1, 1, -1, 0], dtype=dtype, device=device) * info.max
+    y = torch.tensor([0.2, 0.26, -0.26, 0], dtype=dtype, device=device) * (info.max * info.eps)
+    fast = cupola.compile(module_of(tests), inputs=[x, y], check=False)
+    assert fast(x, y)[0].tolist() == [False, True, True, False]
+    torch.testing.assert_close(fast(x, y), tests(x, y), rtol=0, atol=0)
+
+
+def test_masks_that_overflow_together_hide_a_row(device):
+    def attend(q, first, second):
+        return (q @ q.mT + first + second).softmax(-1) @ q
+
+    q, mask = torch.randn(1, 2, 8, 16, device=device).half() / 4, torch.zeros(1, 2, 8, 8, device=device).half()
+    mask[:, :, 0] = -65504
+    check(attend, q, mask, mask.clone())

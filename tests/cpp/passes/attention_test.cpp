@@ -171,13 +171,21 @@ TEST_F(AttentionPasses, ACausalMaskWithPaddingLeavesThePadding) {
 
 TEST_F(AttentionPasses, RowsThatAreAllHiddenKeepTheirResults) {
   std::vector<Value> results;
-  for (const double hidden : {-kInfinity, -1e4, double{std::numeric_limits<float>::lowest()}}) {
+  for (const double hidden : {-kInfinity, -1e9, double{std::numeric_limits<float>::lowest()}}) {
     results.push_back(
         by_hand([&](Value scores) { return select(padding(DType::Bool, 1, 0), scores, fill_like(scores, hidden)); }));
-    if (hidden != -1e4) results.push_back(by_hand([&](Value scores) { return padding(dtype_, 0, hidden) + scores; }));
+    if (hidden != -1e9) results.push_back(by_hand([&](Value scores) { return padding(dtype_, 0, hidden) + scores; }));
   }
   optimise_and_compare(results);
   EXPECT_EQ(count(Prim::Attention), results.size());
+}
+
+TEST_F(AttentionPasses, AScoreThatOthersCanFallBelowHidesNothing) {
+  const Value seen = triangle(0), low = builder_.fill(dtype_, {}, -1e4), zero = builder_.fill(dtype_, {}, 0.0);
+  optimise_and_compare({by_hand([&](Value scores) { return select(seen, scores, low); }),
+                        by_hand([&](Value scores) { return scores + select(seen, zero, low); })});
+  ASSERT_EQ(count(Prim::Attention), 1);
+  EXPECT_FALSE(all(Prim::Attention)[0].as<AttentionAttr>().causal);
 }
 
 TEST_F(AttentionPasses, ABiasAndAMaskAreOneMask) {
