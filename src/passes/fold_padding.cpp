@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "passes/passes.hpp"
 #include "passes/rewriter.hpp"
@@ -62,7 +63,7 @@ Value without_border(Value image, ConvAttr& attr) {
     wider.pad_after[axis] += border.after[axis];
   }
   for (const DType dtype : casts) inner = cast(inner, dtype);
-  attr = wider;
+  attr = std::move(wider);
   return inner;
 }
 
