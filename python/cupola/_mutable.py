@@ -37,13 +37,15 @@ def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
 
 
+def _version(tensor: torch.Tensor) -> int:
+    """Its count of writes, where it keeps one."""
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """A hash, on the tensor's device. Plain sums of the bits would miss a change of sign, of scale or of order."""
     if not _is_plain(tensor):
-        return torch.tensor(
-            [id(tensor), 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version],
-            device="cpu",
-        )
+        return torch.tensor([id(tensor), _version(tensor)], device="cpu")
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     flat = dense.as_strided((dense.numel(),), (1,))  # a view would keep the stride of a lone element
     if flat.is_cpu:
@@ -86,19 +88,20 @@ class _Snapshot:
         holders = list(_attributes.holders(model))
         # These are live views. A tuple's items never change.
         self._views: list[Iterable[Any]] = []
-        self._tensors: list[torch.Tensor] = []
+        tensors: list[torch.Tensor] = []
         for holder in holders:
             _, owner, table = holder
             if isinstance(owner, torch.nn.Module) and table is vars(owner):
                 tables = [table, *(table[name] for name in _MEMBERS)]
                 self._views += map(dict.values, tables)
-                self._tensors += _eager.tensors_in([owner._parameters, owner._buffers])
+                tensors += _eager.tensors_in([owner._parameters, owner._buffers])
             elif not isinstance(table, tuple):
                 self._views += [table, table.values(), _END] if isinstance(table, Mapping) else [table, _END]
-            self._tensors += [value for _, _, value in holder.entries() if isinstance(value, torch.Tensor)]
+            tensors += [value for _, _, value in holder.entries() if isinstance(value, torch.Tensor)]
         self._values = list(itertools.chain.from_iterable(self._views))
-        tensors, self._tensors = self._tensors, list(filter(_is_plain, self._tensors))
-        self._stamps = _stamps(self._tensors)
+        self._plain = list(filter(_is_plain, tensors))
+        self._others = list(itertools.filterfalse(_is_plain, tensors))
+        self._stamps = self._present_stamps()
         self.weights = _weights.tensors_of(model)
         named = set(map(id, self.weights.values()))
         self.weight_sums = {name: _checksum(tensor) for name, tensor in self.weights.items()}
@@ -108,11 +111,14 @@ class _Snapshot:
         self.structure = [_outline(dict(table)) for _, owner, table in holders if table is not owner]
         self.structure.append([firsts.setdefault(tensor.data_ptr(), name) for name, tensor in self.weights.items()])
 
+    def _present_stamps(self) -> tuple[list[tuple[int, int]], list[int]]:
+        return _stamps(self._plain), list(map(_version, self._others))
+
     def looks_current(self) -> bool:
         """Quick enough for every call, but blind to a write through `.data` or into a NumPy array."""
         values = list(itertools.chain.from_iterable(self._views))
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return is_same and _stamps(self._tensors) == self._stamps
+        return is_same and self._present_stamps() == self._stamps
 
     def changed_weights(self, before: "_Snapshot") -> dict[str, torch.Tensor] | None:
         """None where a refit is not enough."""

@@ -305,6 +305,18 @@ def test_a_mutable_module_looks_into_any_object(holder):
         assert fast(torch.ones(1)).item() == value
 
 
+def test_a_mutable_module_sees_a_write_to_a_sparse_tensor():
+    model = mlp("cpu")
+    model.table = torch.eye(2).to_sparse()
+    fast = cupola.MutableTorchTensorRTModule(model, check=False, optimization_level=0)
+    fast(torch.ones(1, 16))
+    engine = fast.compiled
+    assert fast.compiled is engine
+    model.table.mul_(2)
+    fast(torch.ones(1, 16))
+    assert fast.compiled is not engine
+
+
 def test_a_mutable_module_does_not_follow_its_own_compile():
     class Logged(nn.Linear):
         def forward(self, x):
