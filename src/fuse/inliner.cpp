@@ -76,6 +76,13 @@ int Inliner::compute(const Node& node, const IndexMap& position) {
 int Inliner::pointwise(const Node& node, const IndexMap& position) {
   std::array<int, 3> args = {-1, -1, -1};
   for (size_t i = 0; i < node.inputs.size(); ++i) args[i] = element(node.inputs[i], position);
+  // A 16-bit value is held in F32 until it is stored, but must compare as it will then: an overflow equals infinity.
+  const DType operands = graph_[node.inputs[0]].dtype;
+  if (is_comparison(node.as<Op>()) && is_half(operands) && args[0] != args[1]) {
+    for (int& arg : std::span(args).first(2)) {
+      if (writer_[arg].code != Instruction::Code::Constant) arg = writer_.cast(arg, operands);
+    }
+  }
   const int result = writer_.apply(node.as<Op>(), args[0], args[1], args[2]);
   return is_integer(node.dtype) && can_overflow(node.as<Op>()) ? writer_.cast(result, node.dtype) : result;
 }

@@ -97,8 +97,8 @@ struct ConvAttr {
   int64_t groups = 1;
 };
 
-// softmax(q k^T * scale + mask) v, in F16, BF16 or F32. Hk divides H. A mask is Bool (true attends) or has q's type.
-// A row whose every score is masked out or -inf gives zeros.
+// softmax(q k^T * scale + mask) v, in F16, BF16 or F32. Hk divides H. A mask is Bool (true attends), F32 or of
+// q's type. A row whose every score is masked out or -inf gives zeros.
 struct AttentionAttr {
   double scale = 1;
   bool causal = false;  // query i sees keys 0 to i

@@ -286,7 +286,8 @@ class NodeVerifier {
     shape_is({q[0], q[1], q[2], v[3]});
     if (node_.inputs.size() == 3 + factors) return;
     require(in(3).shape == Shape{q[0], q[2], q[1], k[1]}, "its mask has the wrong shape");
-    require(in(3).dtype == DType::Bool || in(3).dtype == dtype, "its mask has the wrong type");
+    require(in(3).dtype == DType::Bool || in(3).dtype == dtype || in(3).dtype == DType::F32,
+            "its mask has the wrong type");
   }
 
   void plugin() const {

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "ir/overflow.hpp"
 #include "lower/table.hpp"
 
 namespace cupola::lowering {
@@ -176,8 +175,8 @@ Value nan_to_num(Call& c) {
                          : x.dtype() == DType::BF16 ? 0x1.fep127
                          : x.dtype() == DType::F32  ? std::numeric_limits<float>::max()
                                                     : std::numeric_limits<double>::max();
-  const Value finite = where(at_most(least_overflow(c.self().dtype()), x), c.real("posinf", largest),
-                             where(at_most(x, -least_overflow(c.self().dtype())), c.real("neginf", -largest), x));
+  const Value finite = where(equals(x, kInfinity), c.real("posinf", largest),
+                             where(equals(x, -kInfinity), c.real("neginf", -largest), x));
   return where(is_nan(x), c.real("nan", 0), finite);
 }
 

@@ -46,7 +46,7 @@ Value scaled_dot_product_attention(Call& c) {
   const DType wide = compute_type(q.dtype());
   const Value scale = c.has("scale") ? c.operand("scale", wide) : unary(Op::Rsqrt, size_value(builder, width, wide));
   const bool is_known = c.has("scale") ? scale.node().prim == Prim::Fill : width.is_constant();
-  const bool mask_fits = !mask || mask.dtype() == DType::Bool || mask.dtype() == q.dtype();
+  const bool mask_fits = !mask || mask.dtype() == DType::Bool || mask.dtype() == q.dtype() || mask.dtype() == wide;
   Value result;
   if (wide == DType::F32 && is_known && mask_fits && width != 0 && keys != 0) {
     const AttentionAttr attr{c.has("scale") ? c.real("scale") : 1 / std::sqrt(width.constant()), c.flag("is_causal")};

@@ -1,5 +1,4 @@
 // Comparisons, logic, bits and selection.
-#include "ir/overflow.hpp"
 #include "lower/counts.hpp"
 #include "lower/table.hpp"
 
@@ -19,7 +18,9 @@ Value logical(Call& c) {
   return binary(op, a, b);
 }
 
-Value is_infinite(Value x) { return at_most(least_overflow(x.dtype()), magnitude(widen(x))); }
+// In a type that has infinities. A 16-bit float keeps its own, since that is where it overflows.
+Value with_infinities(Value x) { return is_half(x.dtype()) ? x : widen(x); }
+Value is_infinite(Value x) { return equals(magnitude(with_infinities(x)), kInfinity); }
 
 Value is_close(Call& c) {
   const auto [a, b] = broadcast(c.self(), c.tensor("other"));
@@ -79,9 +80,9 @@ constexpr Operator kOperators[] = {
     {"logical_not", "self", [](Call& c) { return equals(c.self(), 0); }},
     {"isnan", "self", [](Call& c) { return is_nan(c.self()); }},
     {"isinf", "self", [](Call& c) { return is_infinite(c.self()); }},
-    {"isfinite", "self", [](Call& c) { return less(magnitude(widen(c.self())), least_overflow(c.self().dtype())); }},
-    {"isposinf", "self", [](Call& c) { return at_most(least_overflow(c.self().dtype()), widen(c.self())); }},
-    {"isneginf", "self", [](Call& c) { return at_most(widen(c.self()), -least_overflow(c.self().dtype())); }},
+    {"isfinite", "self", [](Call& c) { return less(magnitude(with_infinities(c.self())), kInfinity); }},
+    {"isposinf", "self", [](Call& c) { return equals(with_infinities(c.self()), kInfinity); }},
+    {"isneginf", "self", [](Call& c) { return equals(with_infinities(c.self()), -kInfinity); }},
     {"isclose", "self,other,rtol,atol,equal_nan", is_close},
     {"where", "condition,self,other", choose},
     {"masked_fill", "self,mask,value", masked_fill},

@@ -9,11 +9,6 @@ namespace {
 
 using Kind = Atom::Kind;
 
-std::optional<Expr> as_expr(NodeRef x) {
-  if (x.is(Prim::Index)) return x->as<Expr>();
-  return x.is(Prim::Fill) && is_integer(x->dtype) ? std::optional<Expr>(as_int(x->as<Scalar>())) : std::nullopt;
-}
-
 bool is_reduce(NodeRef x, Op op) { return x.is(Prim::Reduce) && x->as<ReduceAttr>().op == op; }
 
 // What `x` broadcasts, where that has the same rank.

@@ -12,18 +12,13 @@ struct Border {
   std::vector<int64_t> before, after;
 };
 
-std::optional<Expr> element_of(NodeRef x) {
-  if (x.is(Prim::Index)) return x->as<Expr>();
-  return x.is(Prim::Fill) && x->dtype == DType::I64 ? std::optional<Expr>(as_int(x->as<Scalar>())) : std::nullopt;
-}
-
 // Whether `inside`, read at `index`, only keeps the image's positions a fixed way from its edges.
 bool find_border(NodeRef inside, const IndexMap& index, const Shape& image, Border& border) {
   if (inside.is(Prim::View)) return find_border(inside.input(0), compose(inside.index(), index), image, border);
   if (inside.is(Op::And))
     return find_border(inside.input(0), index, image, border) && find_border(inside.input(1), index, image, border);
   if (!inside.is(Op::LessEqual)) return false;
-  const std::optional<Expr> low = element_of(inside.input(0)), high = element_of(inside.input(1));
+  const std::optional<Expr> low = as_expr(inside.input(0)), high = as_expr(inside.input(1));
   if (!low || !high) return false;
   const Expr slack = substitute_axes(*high - *low, index);
   for (size_t axis = 0; axis < border.before.size(); ++axis) {

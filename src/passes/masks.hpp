@@ -5,10 +5,8 @@
 
 namespace cupola {
 
-constexpr double kLowestHalf = -65504;
-
 // Whether a score this low gets a weight of 0 beside any other that a model can mean. Scores do reach -1e4.
-inline bool is_hiding(double score, DType dtype) { return score <= (dtype == DType::F16 ? kLowestHalf : -9e8); }
+inline bool is_hiding(double score, DType dtype) { return score <= (dtype == DType::F16 ? -65504 : -5e8); }
 
 enum class MaskKind : uint8_t { Unknown, HidesNothing, Causal };
 

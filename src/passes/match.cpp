@@ -27,6 +27,17 @@ std::optional<Scaled> as_scaled(NodeRef x) {
   return Scaled{x.input(1 - side), x.is(Op::Mul) ? value : 1 / value};
 }
 
+bool is_modest(const Expr& expr) {
+  const auto is_small = [](int64_t value) { return value > -(int64_t{1} << 31) && value < int64_t{1} << 31; };
+  return is_small(expr.offset()) && std::ranges::all_of(expr.terms(), is_small, &Expr::Term::coefficient);
+}
+
+std::optional<Expr> as_expr(NodeRef x) {
+  if (x->dtype != DType::I64 || (!x.is(Prim::Index) && !x.is(Prim::Fill))) return std::nullopt;
+  const Expr element = x.is(Prim::Index) ? x->as<Expr>() : as_int(x->as<Scalar>());
+  return is_modest(element) ? std::optional(element) : std::nullopt;
+}
+
 bool is_static(const Node& node) {
   const auto symbolic = [](const Expr& expr) { return depends_on(expr, Atom::Kind::Symbol); };
   if (std::ranges::any_of(node.shape, symbolic)) return false;

@@ -49,6 +49,11 @@ struct Scaled {
 };
 std::optional<Scaled> as_scaled(NodeRef x);
 
+// Expr does not wrap as int64 does, so it takes only numbers that are far from overflowing.
+bool is_modest(const Expr& expr);
+// The elements of an I64 Index or Fill, as a function of its axes.
+std::optional<Expr> as_expr(NodeRef x);
+
 // Its size and its index do not depend on symbols.
 bool is_static(const Node& node);
 bool depends_on_axis(const IndexMap& index, int axis);

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <limits>
 
-#include "ir/overflow.hpp"
 #include "passes/masks.hpp"
 #include "passes/passes.hpp"
 #include "passes/rewriter.hpp"
@@ -206,8 +205,13 @@ Value reduce_keys(Op op, Value mask) {
   return reduce(op, view(mask, distinct, axes_of(distinct)), {3});
 }
 
-Value replace_queries(Value q, Value rows, double value) {
-  return select(permute(rows, {0, 2, 1, 3}), fill_like(q, value), q);
+// From 2^15 up, an F16 is a multiple of 32, so a mask that low rounds a score away or to 32. Attention adds in F32,
+// which has that spacing from 2^28 up: the mask is moved there.
+Value rounding_as_halves(Value mask) {
+  const Value wide = cast(mask, DType::F32);
+  const Value moved = select(apply(Op::Equal, {mask, fill_like(mask, -kInfinity)}), fill_like(wide, -kInfinity),
+                             wide + fill_like(wide, 0x1p16 - 0x1p29));
+  return select(apply(Op::LessEqual, {mask, fill_like(mask, -0x1p15)}), moved, wide);
 }
 
 // Attention gives zeros for a row that is all hidden. A softmax gives NaN if its scores are -inf, and equal weights if
@@ -217,15 +221,13 @@ void keep_hidden_rows(const Pattern& pattern, Value& q, Value& mask) {
   if (mask.dtype() == DType::Bool) {
     if (pattern.is_safe && std::isinf(pattern.hidden_score)) return;
     const Value hidden = apply(Op::Not, {best});
-    q = replace_queries(q, hidden, std::isinf(pattern.hidden_score) ? kNaN : 0);
+    q = select(permute(hidden, {0, 2, 1, 3}), fill_like(q, std::isinf(pattern.hidden_score) ? kNaN : 0), q);
     mask = apply(Op::Or, {mask, hidden});
     return;
   }
-  const Value overflows = apply(Op::LessEqual, {best, fill_like(best, -least_overflow(mask.dtype()))});
-  if (!pattern.is_safe) mask = select(overflows, fill_like(mask, kNaN), mask);
-  // Adding the lowest F16 swallows a score in F16, but not in the F32 that Attention computes in.
-  if (pattern.masks[0]->dtype == DType::F16)
-    q = replace_queries(q, apply(Op::Equal, {best, fill_like(best, kLowestHalf)}), 0);
+  if (!pattern.is_safe)
+    mask = select(apply(Op::Equal, {best, fill_like(best, -kInfinity)}), fill_like(mask, kNaN), mask);
+  if (pattern.masks[0]->dtype == DType::F16) mask = rounding_as_halves(mask);
 }
 
 Value build_attention(Rewriter& rewriter, const Pattern& pattern, NodeRef product) {

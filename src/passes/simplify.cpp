@@ -10,22 +10,6 @@
 namespace cupola {
 namespace {
 
-// Expr does not wrap as int64 does, so it takes only numbers that are far from overflowing.
-constexpr int64_t kModest = int64_t{1} << 31;
-
-bool is_modest(int64_t value) { return value > -kModest && value < kModest; }
-bool is_modest(const Expr& expr) {
-  return is_modest(expr.offset()) &&
-         std::ranges::all_of(expr.terms(), [](const Expr::Term& term) { return is_modest(term.coefficient); });
-}
-
-// Its elements as a function of its axes.
-std::optional<Expr> as_expr(NodeRef x) {
-  if (x->dtype != DType::I64 || (!x.is(Prim::Index) && !x.is(Prim::Fill))) return std::nullopt;
-  const Expr element = x.is(Prim::Index) ? x->as<Expr>() : as_int(x->as<Scalar>());
-  return is_modest(element) ? std::optional(element) : std::nullopt;
-}
-
 // The elements of an integer tensor that steps evenly along each axis, such as a table of positions.
 std::optional<Expr> as_progression(const Tensor& tensor) {
   const Shape shape(tensor.shape.begin(), tensor.shape.end());

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "passes/rewriter.hpp"
 
@@ -166,31 +165,14 @@ class Caster {
     return view(shared, x->shape, x.index());
   }
 
-  // A finite mask stays finite, and one that is chosen from two numbers keeps that form, which the passes can read.
-  Value halved_mask(Rewriter& rewriter, NodeRef mask) {
-    if (mask->dtype != DType::F32) return rewriter[mask];
-    const double lowest = low_ == DType::F16 ? -65504 : -0x1.fep127, infinity = std::numeric_limits<double>::infinity();
-    if (const std::optional<double> number = mask.fill_value()) {
-      return rewriter.builder().fill(low_, mask->shape, std::isinf(*number) ? *number : std::max(*number, lowest));
-    }
-    if (mask.is(Prim::View)) return view(halved_mask(rewriter, mask.source()), mask->shape, mask.index());
-    if (mask.is(Op::Select)) {
-      return select(rewriter[mask.input(0)], halved_mask(rewriter, mask.input(1)),
-                    halved_mask(rewriter, mask.input(2)));
-    }
-    const Value x = rewriter[mask];
-    const Value is_infinite = apply(Op::Equal, {x, fill_like(x, -infinity)});
-    return cast(select(is_infinite, x, apply(Op::Max, {x, fill_like(x, lowest)})), low_);
-  }
-
   Value in_halves(Rewriter& rewriter, NodeRef x) {
     if (scales_by_constant(x)) {
       return cast(apply(x->as<Op>(), {cast(halved(rewriter, x.input(0)), DType::F32), rewriter[x.input(1)]}), low_);
     }
     std::vector<Value> operands;
     for (int i = 0; i < std::ssize(x->inputs); ++i) {
-      operands.push_back(x.is(Prim::Attention) && i == 3 ? halved_mask(rewriter, x.input(i))
-                                                         : halved(rewriter, x.input(i)));
+      // In 16 bits a mask would overflow, or no longer swallow the scores of a row that it hides whole.
+      operands.push_back(x.is(Prim::Attention) && i == 3 ? rewriter[x.input(i)] : halved(rewriter, x.input(i)));
     }
     return rewriter.builder().add(x->prim, low_, x->shape, operands, x->attr);
   }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ir/overflow.hpp"
 #include "precision/row_patterns.hpp"
 
 namespace cupola::precision {
@@ -200,10 +199,8 @@ Bounds as_stored(const Bounds& x, DType dtype) {
 }
 
 // Attention asks whether a row of its mask is all -inf, which that of a finite mask is not.
-bool is_never_true(NodeRef x, std::span<const Bounds> known) {
-  if (!x.is(Op::Equal) && !x.is(Op::LessEqual)) return false;
-  const double limit = x.input(1).fill_value().value_or(0);
-  return limit <= -least_overflow(x.input(0)->dtype) && known[x->inputs[0]].low > limit;
+bool is_never_equal(NodeRef x, std::span<const Bounds> known) {
+  return x.is(Op::Equal) && x.input(1).fill_value() == -kInfinite && known[x->inputs[0]].low > -kInfinite;
 }
 
 Bounds of_number(double value) { return std::isnan(value) ? Bounds{0, 0, true} : Bounds{value, value}; }
@@ -246,7 +243,7 @@ Bounds bounds_of(const Tensor& tensor) {
 Bounds bounds_of(NodeRef x, std::span<const Bounds> known, DType held_in, const std::optional<WeightSums>& weights) {
   if (element_count(x->shape) == 0) return {};
   if (x.is(Prim::View)) return known[x->inputs[0]];
-  if (x->dtype == DType::Bool) return {0, is_never_true(x, known) ? 0.0 : 1.0};
+  if (x->dtype == DType::Bool) return {0, is_never_equal(x, known) ? 0.0 : 1.0};
   if (x.is(Prim::Fill)) return of_number(as_double(x->as<Scalar>()));
   if (x.is(Prim::Index)) {
     const Range range = x->as<Expr>().range();

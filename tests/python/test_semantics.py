@@ -307,7 +307,8 @@ def test_a_tensor_with_no_axes_is_not_rounded_to_half(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_an_overflow_is_seen_before_it_is_stored(device, dtype):
     def tests(x, y):
-        return (x + y).isinf(), (y + x).isfinite(), (x - -y).isposinf(), (-x - y).isneginf(), (x + y).nan_to_num(0, 7)
+        named = (x + y).isinf(), (y + x).isfinite(), (x - -y).isposinf(), (-x - y).isneginf()
+        return *named, (x + y).nan_to_num(0, 7), x + y == torch.inf, x + y > x, (x + y).abs() <= info.max
 
     info = torch.finfo(dtype)
     x = torch.tensor([1, 1, -1, 0], dtype=dtype, device=device) * info.max
@@ -315,6 +316,30 @@ def test_an_overflow_is_seen_before_it_is_stored(device, dtype):
     fast = cupola.compile(module_of(tests), inputs=[x, y], check=False)
     assert fast(x, y)[0].tolist() == [False, True, True, False]
     torch.testing.assert_close(fast(x, y), tests(x, y), rtol=0, atol=0)
+
+
+def test_the_lowest_half_rounds_the_scores_of_a_hidden_row(device):
+    def attend(q, k, mask):
+        return (q @ k.mT + mask).softmax(-1) @ k
+
+    q, k = (torch.randint(-3, 4, (1, 2, 24, 16), device=device).half() for _ in range(2))
+    mask = torch.full((24, 24), -65504, device=device).half().triu(-8)
+    fast = cupola.compile(module_of(attend), inputs=[q, k, mask], check=False)
+    assert any("attention" in group["work"] for group in fast.inspect()["groups"])
+    torch.testing.assert_close(fast(q, k, mask), attend(q, k, mask), rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize("lowered", [False, True])
+def test_a_float32_mask_hides_a_row_of_half_attention(device, lowered):
+    def attend(q, mask):
+        return F.scaled_dot_product_attention(q, q, q, mask)
+
+    q = torch.randn(1, 2, 16, 16, device=device)
+    mask = torch.full((16, 16), torch.finfo(q.dtype).min, device=device).triu()
+    expected = (q @ q.mT / 4 + mask).softmax(-1) @ q
+    inputs = [q if lowered else q.half(), mask]
+    fast = cupola.compile(module_of(attend), inputs=inputs, enabled_precisions={torch.half}, check=False)
+    torch.testing.assert_close(fast(*inputs).float(), expected, rtol=0, atol=1e-2)
 
 
 def test_masks_that_overflow_together_hide_a_row(device):

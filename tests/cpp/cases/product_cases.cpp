@@ -335,6 +335,9 @@ void add_attention_cases(Cases& cases) {
   cases.add("attention_padding_mask", [](Model& m) {
     attend(m, F16, {12, 100, 100, 12, 12, 64}, m.input(Bool, {12, 1, 1, 100}, {0, 1}), true);
   });
+  cases.add("attention_wide_mask", [](Model& m) {
+    attend(m, F16, {2, 70, 150, 4, 4, 64}, m.input(F32, {4, 70, 150}, {-3, 3, std::vector<Scalar>(200, -1e9)}), false);
+  });
   cases.add("attention_additive_mask", {BF16, F32}, [](Model& m, DType t) {
     // A row of the lowest float attends to all keys alike, and a row of -infinity to none.
     Values values{-3, 3, std::vector<Scalar>(70, -0x1.fep127)};
