@@ -8,8 +8,12 @@
 extern "C" {
 #endif
 
-/* Writes a 128-bit hash, as text, of the host memory that the tensors span. It reads that on every thread. */
-CUPOLA_API cupola_status cupola_digest(const cupola_tensor* tensors, size_t count, cupola_write_fn write, void* user);
+/* Writes a hash, as text, of the memory that the tensors span, which is all on one device. A GPU reads it in its turn
+ * on `stream`, which must not be capturing. `meanwhile`, unless null, is called before the wait for that: it may queue
+ * more work, which is not waited for. */
+CUPOLA_API cupola_status cupola_digest(const cupola_tensor* tensors, size_t count, void* stream,
+                                       void (*meanwhile)(void*), void* meanwhile_user, cupola_write_fn write,
+                                       void* user);
 
 #ifdef __cplusplus
 }

@@ -177,6 +177,33 @@ class Program {
   const cupola_settings* settings_;
 };
 
+std::string digest(const nb::list& tensors, nb::handle meanwhile) {
+  const Torch torch;
+  std::vector<cupola_tensor> views;
+  views.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) views.push_back(torch.view(tensor, "weight"));
+  void* const stream = views.empty() ? nullptr : torch.current_stream(views[0].device);
+  struct Pending {
+    nb::handle function;
+    std::exception_ptr thrown;
+  } pending{meanwhile, {}};
+  const auto call = +[](void* user) {
+    auto& [function, thrown] = *static_cast<Pending*>(user);
+    const nb::gil_scoped_acquire locked;
+    try {
+      function();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
+  };
+  std::string text = collect([&](auto write, void* user) {
+    return cupola_digest(views.data(), views.size(), stream, meanwhile.is_none() ? nullptr : call, &pending, write,
+                         user);
+  });
+  if (pending.thrown) std::rethrow_exception(pending.thrown);
+  return text;
+}
+
 void bind_settings(nb::module_& module) {
   nb::class_<Settings>(module, "Settings")
       .def(nb::init<>())
@@ -282,12 +309,7 @@ void bind(nb::module_& module) {
     return collect(
         [&](auto write, void* user) { return cupola_render(json.data(), json.size(), format, write, user); });
   });
-  module.def("digest", [](const nb::list& tensors) {
-    const Torch torch;
-    std::vector<cupola_tensor> views;
-    for (const nb::handle tensor : tensors) views.push_back(torch.view(tensor, "weight"));
-    return collect([&](auto write, void* user) { return cupola_digest(views.data(), views.size(), write, user); });
-  });
+  module.def("digest", digest, nb::arg("tensors"), nb::arg("meanwhile").none() = nb::none());
   module.def("version", cupola_version);
   module.def("library_path", [] { return collect(cupola_library_path); });
   module.def("cache_directory", [] { return collect(cupola_cache_directory); });

@@ -249,6 +249,11 @@ def _document_of(program: ExportedProgram) -> dict[str, Any]:
     return document
 
 
+def size_hint(size: int | torch.SymInt) -> int:
+    """What a traced size was in the example. One that depends on data counts as 0."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
 def weights_of(program: ExportedProgram) -> dict[str, torch.Tensor]:
     tensors = program.state_dict | program.constants
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, torch.Tensor)}

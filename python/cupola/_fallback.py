@@ -75,6 +75,8 @@ class Stitched:
         self.written_inputs = [index for index, port in enumerate(self.inputs) if port["written"]]
         self.has_engines = len(engines) > 1
         self.keeps_state = len(report["written"]) > len(self.written_inputs)
+        in_pytorch = any(step["kind"] == "pytorch" for step in report["steps"])
+        self.only_computes = not (report["written"] or in_pytorch or any(e.is_random for e in engines.values()))
         self.outputs = [{"dtype": value.dtype} for value in stitcher.results if isinstance(value, torch.Tensor)]
         self._last_shapes: list[torch.Size] | None = None
 
@@ -266,9 +268,7 @@ def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def _dense_order(traced: torch.Tensor) -> list[int] | None:
     """The axes in memory, outermost first: [] for row-major, and None where it is not dense."""
-    sizes, strides = (
-        [getattr(getattr(n, "node", None), "hint", n) for n in ns] for ns in (traced.shape, traced.stride())
-    )
+    sizes, strides = (list(map(_capture.size_hint, ns)) for ns in (traced.shape, traced.stride()))
     example = torch.empty_strided(sizes, strides, device="meta")
     order = sorted(range(len(sizes)), key=lambda axis: -strides[axis])
     return [] if example.is_contiguous() else order if example.permute(order).is_contiguous() else None

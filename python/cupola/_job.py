@@ -123,5 +123,5 @@ def _stand_in(traced: Any) -> Any:
     """An example for an input of which the export has only its traced form."""
     if not isinstance(traced, torch.Tensor):
         return traced
-    shape = [size.node.hint if isinstance(size, torch.SymInt) else size for size in traced.shape]
+    shape = list(map(_capture.size_hint, traced.shape))
     return Input(shape, dtype=traced.dtype).example_tensor()

@@ -18,9 +18,6 @@ from cupola._module import CompiledModule
 from cupola._specs import Input
 
 _MOST_ENGINES = 4
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WORDS_AT_ONCE = 1 << 22
-_ODD = 0x2545F4914F6CDD1D
 _MEMBERS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _END = (object(),)  # so that an item is seen to move from one container to the next
 
@@ -32,38 +29,16 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    """Of plain tensors."""
-    return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+def _counts_writes(tensor: torch.Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_inference())
 
 
-def _version(tensor: torch.Tensor) -> int:
-    """Its count of writes, where it keeps one."""
-    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """A hash, on the tensor's device. Plain sums of the bits would miss a change of sign, of scale or of order."""
-    if not _is_plain(tensor):
-        return torch.tensor([id(tensor), _version(tensor)], device="cpu")
+def _checksum(tensor: torch.Tensor) -> object:
+    if not _is_plain(tensor) or not (tensor.is_cpu or tensor.is_cuda):
+        return id(tensor), _counts_writes(tensor) and tensor._version
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     flat = dense.as_strided((dense.numel(),), (1,))  # a view would keep the stride of a lone element
-    if flat.is_cpu:
-        digest = _native.digest([flat.view(torch.uint8)] if flat.numel() else [])
-        return torch.tensor(list(digest.encode()), device="cpu")
-    return _mixed_sums(flat)
-
-
-def _mixed_sums(flat: torch.Tensor) -> torch.Tensor:
-    """Each word is scrambled with its position before it is added."""
-    parts = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
-    sums = []
-    for words in parts.view(_BITS[parts.element_size()]).split(_WORDS_AT_ONCE):
-        mixed = torch.arange(len(words), device=words.device).mul_(_ODD).add_(words)
-        for _ in range(2):
-            mixed.bitwise_xor_(mixed >> 31).mul_(_ODD)
-        sums.append(mixed.sum())
-    return torch.stack(sums)
+    return _native.digest([flat.view(torch.uint8)] if flat.numel() else [])
 
 
 def _outline(value: Any, depth: int = 0) -> Any:
@@ -100,7 +75,7 @@ class _Snapshot:
             tensors += [value for _, _, value in holder.entries() if isinstance(value, torch.Tensor)]
         self._values = list(itertools.chain.from_iterable(self._views))
         self._plain = list(filter(_is_plain, tensors))
-        self._others = list(itertools.filterfalse(_is_plain, tensors))
+        self._counted = list(filter(_counts_writes, tensors))
         self._stamps = self._present_stamps()
         self.weights = _weights.tensors_of(model)
         named = set(map(id, self.weights.values()))
@@ -111,8 +86,8 @@ class _Snapshot:
         self.structure = [_outline(dict(table)) for _, owner, table in holders if table is not owner]
         self.structure.append([firsts.setdefault(tensor.data_ptr(), name) for name, tensor in self.weights.items()])
 
-    def _present_stamps(self) -> tuple[list[tuple[int, int]], list[int]]:
-        return _stamps(self._plain), list(map(_version, self._others))
+    def _present_stamps(self) -> tuple[list[int], list[int]]:
+        return list(map(torch.Tensor.data_ptr, self._plain)), [tensor._version for tensor in self._counted]
 
     def looks_current(self) -> bool:
         """Quick enough for every call, but blind to a write through `.data` or into a NumPy array."""
@@ -122,10 +97,10 @@ class _Snapshot:
 
     def changed_weights(self, before: "_Snapshot") -> dict[str, torch.Tensor] | None:
         """None where a refit is not enough."""
-        if self.structure != before.structure or not all(map(torch.equal, self.other_sums, before.other_sums)):
+        if self.structure != before.structure or self.other_sums != before.other_sums:
             return None
         sums = self.weight_sums.items()
-        return {name: self.weights[name] for name, now in sums if not torch.equal(now, before.weight_sums[name])}
+        return {name: self.weights[name] for name, now in sums if now != before.weight_sums[name]}
 
 
 class MutableTorchTensorRTModule(ModelView):

@@ -1,6 +1,7 @@
 """Compiles the graphs that torch.compile captures. Each is a fragment of a model that goes on in PyTorch."""
 
 import dataclasses
+import functools
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -78,10 +79,16 @@ def function_for(graph: fx.GraphModule, examples: Sequence[Any], options: Mappin
     plain, followed = Fragment(graph, examples, options, []), _folded.worth_following(graph, examples)
     if not followed:
         return plain.__call__
-    current = Fragment(graph, examples, options, followed)
+    current, is_on_gpu = Fragment(graph, examples, options, followed), examples[followed[0]].is_cuda
 
     def call(*args: Any) -> Any:
         nonlocal current
+        # The caller's graph must read the weights at each replay, and nothing can be compiled or waited for now.
+        if is_on_gpu and current is not plain and torch.cuda.is_current_stream_capturing():
+            logging.log(
+                logging.Level.Warning, "your CUDA graph captures PyTorch's kernels: set immutable_weights for Cupola's"
+            )
+            return graph(*args)
         try:
             return current(*args)
         except _folded.NotWorthFoldingError:
@@ -140,19 +147,29 @@ class Fragment:
             device = tensors[0].device if tensors else None
             tensors.append(torch.empty((max(args[index], 0), 0), device=device))
         frozen = [args[i] for i in self._frozen]
-        variants = self._by_weights.variants_for(frozen) if frozen else self._variants
         # As text, so that the two zeros differ and a NaN equals itself.
         call = _Call(args, tensors, constants, {index: args[index].item().hex() for index in self._floats})
-        variant = self._find(variants, call) or self._add(variants, call)
-        tensors = call.inputs(variant.varying)
-        if variant.steps is None or _writes_shared_memory(variant.steps, tensors + frozen):
-            return self._graph(*args)
-        results = variant.build_result(variant.steps.run_unchecked(tensors))
+        variants, results = self._variants, None
+        if frozen:
+            variants, results = self._by_weights.variants_for(frozen, functools.partial(self._run_if_harmless, call))
+        if results is None:
+            variant = self._find(variants, call) or self._add(variants, call)
+            tensors = call.inputs(variant.varying)
+            if variant.steps is None or _writes_shared_memory(variant.steps, tensors + frozen):
+                return self._graph(*args)
+            results = variant.build_result(variant.steps.run_unchecked(tensors))
         marks = self._differentiable
         source = next((x for x in args if getattr(x, "requires_grad", False)), None) if marks else None
         if source is None:
             return results
         return tuple(_NoBackward.apply(x, source) if i in marks else x for i, x in enumerate(results))
+
+    def _run_if_harmless(self, call: _Call, variants: list[_Variant]) -> Any:
+        """None, unless a run with stale weights would leave no trace."""
+        variant = self._find(variants, call)
+        if variant is None or variant.steps is None or not variant.steps.only_computes:
+            return None
+        return variant.build_result(variant.steps.run_unchecked(call.inputs(variant.varying)))
 
     def _find(self, variants: list[_Variant], call: _Call) -> _Variant | None:
         for variant in variants:

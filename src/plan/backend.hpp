@@ -16,6 +16,7 @@ namespace cupola {
 
 using Memory = std::shared_ptr<void>;  // on the backend's device, 256-byte aligned
 using Stream = void*;                  // a CUstream; the CPU ignores it
+using Bytes = std::span<const std::byte>;
 
 // Another arrangement of a constant slot, made on the host before upload.
 struct Packing {
@@ -59,7 +60,7 @@ struct Launch {
   void* workspace = nullptr;
   bool external = false;  // some slot is the caller's memory
   // The constants that it reads, so that earlier launches can bring them into cache.
-  std::vector<std::span<const std::byte>> constants;
+  std::vector<Bytes> constants;
   // It is independent of the launch before it, and of all that that one is beside.
   bool beside_previous = false;
 };
@@ -124,6 +125,10 @@ class Backend {
   virtual void copy(StridedMemory to, StridedMemory from, std::span<const int64_t> shape, size_t element_bytes,
                     Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
+  // A hash of each piece of its memory, of up to a GiB. Work that `meanwhile` queues follows the reading, and is not
+  // waited for.
+  virtual std::vector<uint64_t> hash_pieces(std::span<const Bytes> pieces, Stream stream,
+                                            const std::function<void()>& meanwhile) = 0;
 };
 
 }  // namespace cupola

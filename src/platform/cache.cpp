@@ -114,6 +114,8 @@ std::string hash_text(std::string_view bytes) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+uint64_t hash_number(std::span<const std::byte> bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
 fs::path cache_directory() {
   if (auto chosen = environment_variable("CUPOLA_CACHE_DIR")) return path_from_utf8(*chosen);
 #ifdef _WIN32

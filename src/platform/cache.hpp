@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -11,6 +12,7 @@ namespace cupola {
 
 // 32 hexadecimal digits of a 128-bit hash.
 std::string hash_text(std::string_view bytes);
+uint64_t hash_number(std::span<const std::byte> bytes);
 
 // CUPOLA_CACHE_DIR, or "cupola" in the user's cache folder. Empty where the user has none, and nothing is then kept.
 std::filesystem::path cache_directory();

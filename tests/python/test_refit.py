@@ -233,10 +233,8 @@ def test_a_mutable_module_sees_changes_that_keep_the_sums_of_the_bits(device, ch
     model.weight.data = torch.eye(512, device=device) + 1
     fast = cupola.MutableTorchTensorRTModule(model, check=False, optimization_level=0)
     fast(x)
-    before, after = model.weight.detach().clone(), change(model.weight.detach())
-    fast.weight.data.copy_(after)
+    fast.weight.data.copy_(change(model.weight.detach()))
     assert_matches(fast, model, x)
-    assert not torch.equal(*(cupola._mutable._mixed_sums(weight.flatten()) for weight in (before, after)))
 
 
 @dataclasses.dataclass(slots=True)

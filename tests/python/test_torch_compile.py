@@ -129,12 +129,12 @@ CHANGES = [
     lambda w: w.data.add_(0.1),
     lambda w: w.data.copy_(w.flip(0)),
     lambda w: setattr(w, "data", w.flip(1)),
-    lambda w: w.detach().numpy().__setitem__((0, 0, 0, 0), 9),
+    lambda w: torch.from_dlpack(w.detach())[0, 0, 0, 0].fill_(9),
 ]
 
 
-def test_a_cpu_folds_convolutions_and_follows_every_change(built):
-    model, other, x = convnet("cpu"), convnet("cpu"), torch.randn(2, 3, 8, 8)
+def test_convolutions_are_folded_and_follow_every_change(device, built):
+    model, other, x = convnet(device), convnet(device), torch.randn(2, 3, 8, 8, device=device)
     fast = with_backend(lambda module, x: module(x))
     for change in CHANGES:
         change(model[0].weight)
@@ -148,6 +148,56 @@ def test_a_cpu_folds_convolutions_and_follows_every_change(built):
         model[0].bias.data.add_(1)
         assert_matches(lambda x: fast(model, x), model, x)
     assert [len(steps.inputs) for steps in built] == [1, 9]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "inputs"), [(128, 1), (4, 7)])
+def test_a_gpu_folds_matrices_that_meet_many_rows(built, rows, inputs):
+    model, x = mlp("cuda"), torch.randn(rows, 16, device="cuda")
+    fast = with_backend(model)
+    for _ in range(3):
+        # The write is still queued when the call begins.
+        torch.cuda._sleep(10_000_000)
+        model[0].weight.data.neg_()
+        torch.testing.assert_close(fast(x), model(x), rtol=0, atol=1e-2)
+    assert [len(steps.inputs) for steps in built] == [inputs]
+
+
+def test_stale_weights_never_write_an_input(device):
+    class Accumulator(nn.Conv2d):
+        def forward(self, x, total):
+            return total.add_(super().forward(x))
+
+    model, x = Accumulator(8, 8, 1).eval().to(device), torch.randn(2, 8, 8, 8, device=device)
+    fast, totals = with_backend(model), torch.zeros(2, *x.shape, device=device)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x, totals[0]), model(x, totals[1]), rtol=0, atol=1e-2)
+        model.bias.data.add_(1)
+
+
+@pytest.mark.gpu
+def test_a_captured_call_reads_the_weights_at_each_replay(capfd):
+    model, x = convnet("cuda"), torch.randn(2, 3, 8, 8, device="cuda")
+    fast, graph = with_backend(model), torch.cuda.CUDAGraph()
+    fast(x)
+    with torch.cuda.graph(graph):
+        result = fast(x)
+    model[3].bias.add_(1)
+    graph.replay()
+    torch.testing.assert_close(result, model(x))
+    assert "set immutable_weights" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("length", [1, 15, 40, 8200, 600_001])
+def test_a_digest_sees_every_byte_of_a_tensor_and_no_other(device, length):
+    memory = torch.randint(256, (length + 64,), dtype=torch.uint8, device=device)
+    for start in (16, 21):
+        tensors = [memory[:0], memory[start : start + length]]
+        before = cupola._native.digest(tensors)
+        for at in {-1, length, *(n % length for n in (0, 10, 11, length // 2, -17, -1))}:
+            memory[start + at] ^= 128
+            assert (cupola._native.digest(tensors) != before) == (0 <= at < length)
+            memory[start + at] ^= 128
 
 
 def test_weights_that_a_graph_writes_or_returns_are_not_folded():

@@ -11,6 +11,7 @@
 #include "backends/cpu/plugin_kernel.hpp"
 #include "backends/cpu/winograd.hpp"
 #include "ir/error.hpp"
+#include "platform/cache.hpp"
 #include "platform/pages.hpp"
 #include "platform/parallel.hpp"
 #include "platform/stopwatch.hpp"
@@ -183,6 +184,15 @@ class CpuBackend final : public Backend {
   }
 
   void synchronize(Stream /*stream*/) override {}
+
+  std::vector<uint64_t> hash_pieces(std::span<const Bytes> pieces, Stream /*stream*/,
+                                    const std::function<void()>& meanwhile) override {
+    std::vector<uint64_t> hashes(pieces.size());
+    parallel_for(std::ssize(pieces),
+                 [&](int64_t piece, int /*thread*/) { hashes[piece] = hash_number(pieces[piece]); });
+    meanwhile();
+    return hashes;
+  }
 };
 
 }  // namespace

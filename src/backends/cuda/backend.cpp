@@ -5,6 +5,7 @@
 #include "backends/cuda/compile.hpp"
 #include "backends/cuda/cublaslt_library.hpp"
 #include "backends/cuda/cudnn_library.hpp"
+#include "backends/cuda/digest.hpp"
 #include "backends/cuda/memo.hpp"
 #include "backends/cuda/nvrtc.hpp"
 #include "backends/cuda/strided_copy.hpp"
@@ -141,11 +142,18 @@ class CudaBackend final : public Backend {
     CUPOLA_CU(cuStreamSynchronize, static_cast<CUstream>(stream));
   }
 
+  std::vector<uint64_t> hash_pieces(std::span<const Bytes> pieces, Stream stream,
+                                    const std::function<void()>& meanwhile) override {
+    const auto digester = digester_.get(0, [&] { return Digester(device_.gpu); });
+    return digester->hash(context_, pieces, static_cast<CUstream>(stream), meanwhile);
+  }
+
  private:
   DeviceInfo device_;
   CUcontext context_;
   Owned<CUstream> transfers_;
-  Memo<int, StridedCopy> copy_;  // compiled on first use
+  Memo<int, StridedCopy> copy_;  // both are compiled on first use
+  Memo<int, Digester> digester_;
   std::once_flag timer_made_;
   std::optional<Timer> timer_;
 };

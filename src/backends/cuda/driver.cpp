@@ -153,4 +153,14 @@ Owned<CUevent> make_event(CUcontext context, unsigned flags) {
   return own(context, event, driver().cuEventDestroy);
 }
 
+MappedMemory map_memory(CUcontext context, size_t bytes) {
+  const SetupScope scope(context);
+  void* host = nullptr;
+  CUPOLA_CU(cuMemHostAlloc, &host, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+  std::shared_ptr<void> owner = own(context, host, driver().cuMemFreeHost);
+  CUdeviceptr address = 0;
+  CUPOLA_CU(cuMemHostGetDevicePointer, &address, host, 0);
+  return {std::move(owner), to_pointer(address)};
+}
+
 }  // namespace cupola::cuda

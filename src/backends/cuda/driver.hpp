@@ -155,4 +155,11 @@ std::shared_ptr<Object> own(CUcontext context, Object* object,
 Owned<CUstream> make_stream(CUcontext context);
 Owned<CUevent> make_event(CUcontext context, unsigned flags);
 
+// Host memory that kernels can read and write.
+struct MappedMemory {
+  std::shared_ptr<void> host;
+  void* device = nullptr;
+};
+MappedMemory map_memory(CUcontext context, size_t bytes);
+
 }  // namespace cupola::cuda

@@ -10,8 +10,6 @@
 namespace cupola::cuda {
 namespace {
 
-using Bytes = std::span<const std::byte>;
-
 constexpr size_t kLeastPrefetch = 32 << 10;
 constexpr size_t kMostPrefetch = 8 << 20;
 // Allocations are aligned to this, so a shorter gap between two constants can be read.

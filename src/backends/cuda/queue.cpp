@@ -141,19 +141,12 @@ class CudaQueue final : public Queue {
 
 std::unique_ptr<Queue> make_cuda_queue(const Gpu& gpu) { return std::make_unique<CudaQueue>(gpu); }
 
-MappedFlag::MappedFlag(CUcontext context) {
-  const SetupScope scope(context);
-  void* host = nullptr;
-  CUPOLA_CU(cuMemHostAlloc, &host, sizeof(int), CU_MEMHOSTALLOC_DEVICEMAP);
-  host_ = own(context, static_cast<int*>(host), driver().cuMemFreeHost);
-  *host_ = 0;
-  CUdeviceptr address = 0;
-  CUPOLA_CU(cuMemHostGetDevicePointer, &address, host, 0);
-  device_address_ = to_pointer(address);
+MappedFlag::MappedFlag(CUcontext context) : memory_(map_memory(context, sizeof(int))) {
+  new (memory_.host.get()) int(0);
 }
 
 bool MappedFlag::take() const {
-  const std::atomic_ref<int> flag(*host_);
+  const std::atomic_ref<int> flag(*static_cast<int*>(memory_.host.get()));
   return flag.load() != 0 && flag.exchange(0) != 0;
 }
 

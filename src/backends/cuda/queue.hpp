@@ -13,13 +13,12 @@ std::unique_ptr<Queue> make_cuda_queue(const Gpu& gpu);
 class MappedFlag {
  public:
   explicit MappedFlag(CUcontext context);
-  void* device_address() const { return device_address_; }
+  void* device_address() const { return memory_.device; }
   // Clears it, and says whether it was set.
   bool take() const;
 
  private:
-  std::shared_ptr<int> host_;
-  void* device_address_ = nullptr;
+  MappedMemory memory_;
 };
 
 }  // namespace cupola::cuda

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "backends/cuda/compile.hpp"
+#include "backends/cuda/digest.hpp"
 #include "backends/cuda/launcher.hpp"
 #include "backends/cuda/library_kernel.hpp"
 #include "backends/cuda/nvrtc.hpp"
@@ -157,8 +158,11 @@ TEST_F(Compiler, PreloadedBinariesNeedNoCompiler) {
   EXPECT_THROW(compile({.arch = 75}, broken, "k"), Error);
 }
 
-TEST_F(Compiler, TheStridedCopyCompiles) {
-  for (const int arch : {75, 90}) EXPECT_NO_THROW(StridedCopy({.arch = arch}));
+TEST_F(Compiler, TheStridedCopyAndTheDigestCompile) {
+  for (const int arch : {75, 90}) {
+    EXPECT_NO_THROW(StridedCopy({.arch = arch}));
+    EXPECT_NO_THROW(Digester({.arch = arch}));
+  }
 }
 
 TEST(Upcoming, IsTheNextSizeableRunOfConstants) {

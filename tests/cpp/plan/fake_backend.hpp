@@ -125,6 +125,10 @@ class FakeBackend : public Backend {
     }
   }
   void synchronize(Stream /*stream*/) override {}
+  std::vector<uint64_t> hash_pieces(std::span<const Bytes> /*pieces*/, Stream /*stream*/,
+                                    const std::function<void()>& /*meanwhile*/) override {
+    throw std::logic_error("the planner hashes nothing");
+  }
 
   static const FakeKernel& kernel_of(const Launch& launch) { return static_cast<const FakeKernel&>(*launch.kernel); }
 

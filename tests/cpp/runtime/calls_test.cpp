@@ -42,6 +42,10 @@ class PosingBackend : public Backend {
     EXPECT_NE(stream, &captured_stream);
     ++waits;
   }
+  std::vector<uint64_t> hash_pieces(std::span<const Bytes> pieces, Stream stream,
+                                    const std::function<void()>& meanwhile) override {
+    return cpu_.hash_pieces(pieces, stream, meanwhile);
+  }
 
   Engine engine(Blueprint blueprint) {
     Settings settings = cpu_settings();
