@@ -100,15 +100,20 @@ def python(worker: _Worker) -> None:
         cupola.accuracy.assert_matches(fast, model, *inputs)
 
 
-def torch_compile(worker: _Worker) -> None:
+def torch_compile(worker: _Worker, immutable_weights: bool = False) -> None:
     import torch
 
-    fast = torch.compile(worker.model, backend=worker.cupola.dynamo.backend, options={"require_full_compilation": True})
+    options = {"require_full_compilation": True, "immutable_weights": immutable_weights}
+    fast = torch.compile(worker.model, backend=worker.cupola.dynamo.backend, options=options)
     with worker.turn():
         worker.timed("cold_s", lambda: fast(*worker.buffers[0]))
     worker.turns.wait_for_the_others()
     with worker.turns.alone():
         worker.time_calls(fast)
+
+
+def immutable(worker: _Worker) -> None:
+    torch_compile(worker, immutable_weights=True)
 
 
 def torchscript(worker: _Worker) -> None:
@@ -136,7 +141,7 @@ def torchscript(worker: _Worker) -> None:
         torch.save(worker.buffers[0][0], worker.task.folder / "input.pt")
 
 
-PARTS = {part.__name__: part for part in (files, python, torch_compile, torchscript)}
+PARTS = {part.__name__: part for part in (files, python, torch_compile, immutable, torchscript)}
 
 
 def work(part: str, task: Task) -> None:

@@ -78,6 +78,7 @@ def _command(task: Task) -> Figures:
 _INTERFACES: dict[str, Callable[[Task], Figures]] = {
     "Python": _python,
     "torch.compile": lambda task: _from_worker(task, "torch_compile"),
+    "immutable_weights": lambda task: _from_worker(task, "immutable"),
     "TorchScript": _torchscript,
     "C ABI": _c_abi,
     "command": _command,

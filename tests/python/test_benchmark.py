@@ -52,7 +52,7 @@ def test_every_interface_is_measured(tmp_path):
     )
     rows = {row["interface"]: row for row in json.loads((tmp_path / "out.json").read_text())["rows"]}
     assert rows.pop("command")["first_call_ms"] > 0
-    assert rows.keys() == {"Python", "torch.compile", "TorchScript", "C ABI"}
+    assert rows.keys() == {"Python", "torch.compile", "immutable_weights", "TorchScript", "C ABI"}
     assert min(row["gap"] for row in rows.values()) == 1
     assert all(row["peak_bytes"] > 0 for row in rows.values())
 
