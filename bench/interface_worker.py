@@ -103,7 +103,7 @@ def python(worker: _Worker) -> None:
 def torch_compile(worker: _Worker, immutable_weights: bool = False) -> None:
     import torch
 
-    options = {"require_full_compilation": True, "immutable_weights": immutable_weights}
+    options: dict[str, Any] = {"require_full_compilation": True, "immutable_weights": immutable_weights}
     fast = torch.compile(worker.model, backend=worker.cupola.dynamo.backend, options=options)
     with worker.turn():
         worker.timed("cold_s", lambda: fast(*worker.buffers[0]))

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
@@ -93,19 +94,33 @@ def worth_following(graph: fx.GraphModule, examples: Sequence[Any]) -> list[int]
     return [i for i in folded if examples[i].device == examples[(heavy or folded)[0]].device]
 
 
-def _has_room(weights: Sequence[torch.Tensor]) -> bool:
-    device = weights[0].device
-    if device.type != "cuda":
-        return True
-    free, _ = torch.cuda.mem_get_info(device)
-    return sum(weight.nbytes for weight in weights) <= min(_MOST_BYTES, free // _SHARE_OF_FREE_MEMORY)
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Entry(Generic[Variant]):
     stamp: Any
-    variants: list[Variant]
+    variants: list[Variant]  # each holds a copy of the weights
     others: Sequence[torch.Tensor]  # held, so that no new tensor can take the id of one
+    device: torch.device
+    nbytes: int
+
+
+# Of all graphs, since a model may be many.
+_ENTRIES: "weakref.WeakValueDictionary[int, _Entry[Any]]" = weakref.WeakValueDictionary()
+
+
+def _bytes_of(weights: Sequence[torch.Tensor]) -> int:
+    return sum(weight.nbytes for weight in weights)
+
+
+def require_room(weights: Sequence[torch.Tensor], copies: int = 1) -> None:
+    """For so many more copies of them, beside those that the process has already folded on their GPU."""
+    device = weights[0].device
+    if device.type != "cuda" or copies == 0:
+        return
+    entries = [reference() for reference in _ENTRIES.valuerefs()]
+    held = sum(entry.nbytes * len(entry.variants) for entry in entries if entry and entry.device == device)
+    free, _ = torch.cuda.mem_get_info(device)
+    if held + copies * _bytes_of(weights) > min(_MOST_BYTES, (free + held) // _SHARE_OF_FREE_MEMORY):
+        raise NotWorthFoldingError
 
 
 class ByWeights(Generic[Variant]):
@@ -155,14 +170,16 @@ class ByWeights(Generic[Variant]):
         with self._lock:
             self._changes += entry is not None
             self._modules += entry is None
+            model = entry or next(iter(self._entries.values()), None)
             if self._reads_contents:
                 most_changes = _FREE_REFITS + self._calls // _CALLS_FOR_A_REFIT[weights[0].device.type]
-                if self._changes > most_changes or self._modules > _MOST_MODULES or not _has_room(weights):
+                if self._changes > most_changes or self._modules > _MOST_MODULES:
                     raise NotWorthFoldingError
-            model = entry or next(iter(self._entries.values()), None)
+                require_room(weights, len(model.variants) if model and entry is None else 0)
             try:
                 variants = [self._refit(variant, weights) for variant in (model.variants if model else ())]
             except CupolaError:
                 variants = []  # the weights are tied in another way, so they are compiled again
-            self._entries[weights[0]] = _Entry(stamp, variants, weights[1:])
+            entry = _Entry(stamp, variants, weights[1:], weights[0].device, _bytes_of(weights))
+            self._entries[weights[0]] = _ENTRIES[id(entry)] = entry
         return variants

@@ -79,23 +79,37 @@ def function_for(graph: fx.GraphModule, examples: Sequence[Any], options: Mappin
     plain, followed = Fragment(graph, examples, options, []), _folded.worth_following(graph, examples)
     if not followed:
         return plain.__call__
-    current, is_on_gpu = Fragment(graph, examples, options, followed), examples[followed[0]].is_cuda
+    return _Following(Fragment(graph, examples, options, followed), plain, examples[followed[0]].device).__call__
 
-    def call(*args: Any) -> Any:
-        nonlocal current
-        # The caller's graph must read the weights at each replay, and nothing can be compiled or waited for now.
-        if is_on_gpu and current is not plain and torch.cuda.is_current_stream_capturing():
-            logging.log(
-                logging.Level.Warning, "your CUDA graph captures PyTorch's kernels: set immutable_weights for Cupola's"
-            )
-            return graph(*args)
+
+class _Following:
+    """Runs the fragment with folded weights for as long as that pays, and the plain one where it cannot."""
+
+    def __init__(self, folded: "Fragment", plain: "Fragment", device: torch.device) -> None:
+        self._folded: Fragment | None = folded
+        self._plain, self._gpu = plain, device.index if device.type == "cuda" else None
+        self._is_plain_warm = False
+
+    def __call__(self, *args: Any) -> Any:
+        folded = self._folded
+        if folded is None:
+            return self._plain(*args)
+        if self._gpu is not None and not folded.is_left_to_pytorch and torch._C._cuda_getCurrentRawStream(self._gpu):
+            # A CUDA graph must read the weights at each replay, and nothing can be compiled while it is captured.
+            # PyTorch has users warm up on a side stream first.
+            is_capturing = torch.cuda.is_current_stream_capturing()
+            if is_capturing and not self._is_plain_warm:
+                advice = "warm up on a side stream, or set immutable_weights"
+                logging.log(logging.Level.Warning, f"your CUDA graph captures PyTorch's kernels: {advice}")
+                return folded.graph(*args)
+            if is_capturing or not self._is_plain_warm:
+                self._is_plain_warm = True
+                return self._plain(*args)
         try:
-            return current(*args)
+            return folded(*args)
         except _folded.NotWorthFoldingError:
-            current = plain
-            return plain(*args)
-
-    return call
+            self._folded = None
+            return self._plain(*args)
 
 
 class Fragment:
@@ -105,13 +119,14 @@ class Fragment:
         self, graph: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any], frozen: list[int]
     ) -> None:
         """The arguments at the positions `frozen` are folded into the engines."""
-        self._graph, self._options, self._frozen = graph, dict(options), frozen
+        self.graph, self._options, self._frozen = graph, dict(options), frozen
         self._is_promised = options.get("immutable_weights") is True
         if options.get("calibrator") is not None or options.get("autocast_calibration_dataloader") is not None:
             raise UnsupportedError("torch.compile takes no calibrator, since it compiles fragments: use cupola.compile")
         self._settings = _settings.make(options)
         self._lock = threading.Lock()
         self._variants: list[_Variant] = []
+        self.is_left_to_pytorch = False
         self._by_weights = _folded.ByWeights(not self._is_promised, _refitted)
 
         nodes = graph.graph.find_nodes(op="placeholder")
@@ -140,6 +155,8 @@ class Fragment:
         self._differentiable = [i for i, value in enumerate(values) if getattr(value, "requires_grad", False)]
 
     def __call__(self, *args: Any) -> Any:
+        if self.is_left_to_pytorch:
+            return self.graph(*args)
         tensors = [args[i] for i in self._tensors]
         constants = [args[i] for i in self._others]
         for index in self._ints:
@@ -156,7 +173,7 @@ class Fragment:
             variant = self._find(variants, call) or self._add(variants, call)
             tensors = call.inputs(variant.varying)
             if variant.steps is None or _writes_shared_memory(variant.steps, tensors + frozen):
-                return self._graph(*args)
+                return self.graph(*args)
             results = variant.build_result(variant.steps.run_unchecked(tensors))
         marks = self._differentiable
         source = next((x for x in args if getattr(x, "requires_grad", False)), None) if marks else None
@@ -185,6 +202,8 @@ class Fragment:
             variant = self._find(variants, call)
             if variant is not None:
                 return variant
+            if self._frozen and not self._is_promised:
+                _folded.require_room([call.args[index] for index in self._frozen])
             try:
                 if len(variants) == _MOST_VARIANTS:
                     raise UnsupportedError(f"its sizes or numbers have already needed {_MOST_VARIANTS} compilations")
@@ -197,6 +216,7 @@ class Fragment:
                 logging.log(logging.Level.Warning, f"PyTorch runs one of torch.compile's graphs: {error}")
                 variant = _Variant(call.constants, None)
             variants.append(variant)
+            self.is_left_to_pytorch = variants[0].steps is None
             return variant
 
     def _compile(self, call: _Call, varying: list[int]) -> _Variant:
@@ -215,7 +235,7 @@ class Fragment:
 
         fixed = {index: text for index, text in call.floats.items() if index not in varying}
         plain: list[Any] = [None if isinstance(value, torch.Tensor) else value for value in call.args]
-        model = _Traceable(self._graph, arguments, [call.args[index] for index in self._frozen])
+        model = _Traceable(self.graph, arguments, [call.args[index] for index in self._frozen])
         if not self._is_static:
             dynamic = self._dynamic + [[0]] * len(self._ints) + [[]] * len(varying)
             try:

@@ -176,16 +176,44 @@ def test_stale_weights_never_write_an_input(device):
 
 
 @pytest.mark.gpu
-def test_a_captured_call_reads_the_weights_at_each_replay(capfd):
+@pytest.mark.parametrize("on_a_side_stream", [False, True])
+def test_a_captured_call_reads_the_weights_at_each_replay(capfd, on_a_side_stream):
     model, x = convnet("cuda"), torch.randn(2, 3, 8, 8, device="cuda")
-    fast, graph = with_backend(model), torch.cuda.CUDAGraph()
-    fast(x)
+    fast, graph = with_backend(model, check=not on_a_side_stream), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if on_a_side_stream else None):
+        for _ in range(3):
+            fast(x)
     with torch.cuda.graph(graph):
         result = fast(x)
     model[3].bias.add_(1)
     graph.replay()
-    torch.testing.assert_close(result, model(x))
-    assert "set immutable_weights" in capfd.readouterr().err
+    torch.testing.assert_close(result, model(x), rtol=0, atol=1e-2)
+    assert ("captures PyTorch's kernels" in capfd.readouterr().err) != on_a_side_stream
+
+
+@pytest.mark.gpu
+def test_all_graphs_share_the_room_for_folded_weights(monkeypatch, built):
+    first, second = (nn.Linear(2048, size, device="cuda") for size in (2048, 2040))
+    monkeypatch.setattr(cupola._folded, "_ENTRIES", type(cupola._folded._ENTRIES)())
+    monkeypatch.setattr(cupola._folded, "_MOST_BYTES", 24 << 20)
+
+    def model(x):
+        y = first(x)
+        torch._dynamo.graph_break()
+        return second(y)
+
+    assert_matches(with_backend(model), model, torch.randn(64, 2048, device="cuda"))
+    assert [len(steps.inputs) for steps in built] == [1, 3]
+
+
+def test_a_graph_that_pytorch_runs_is_hashed_only_once(device, monkeypatch):
+    model, x = convnet(device), torch.randn(2, 3, 8, 8, device=device)
+    fast = with_backend(model, min_block_size=100)
+    fast(x)
+    monkeypatch.delattr(cupola._native, "digest")
+    model[3].bias.data.add_(1)
+    torch.testing.assert_close(fast(x), model(x))
 
 
 @pytest.mark.parametrize("length", [1, 15, 40, 8200, 600_001])
