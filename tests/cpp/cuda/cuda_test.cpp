@@ -111,7 +111,7 @@ class Watchdog {
  public:
   explicit Watchdog(const std::string& label)
       : watcher_(std::async(std::launch::async, [label, done = done_.get_future()] {
-          if (done.wait_for(std::chrono::seconds(60)) == std::future_status::ready) return;
+          if (done.wait_for(std::chrono::minutes(3)) == std::future_status::ready) return;
           fmt::print("FAIL {}: it hangs\n", label);
           std::fflush(stdout);
           std::_Exit(1);

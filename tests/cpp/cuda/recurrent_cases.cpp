@@ -39,9 +39,10 @@ void add_layer(Model& m, DType t, const Expr& length, const Expr& rows, int64_t 
 }  // namespace
 
 void add_recurrent_cases(Cases& cases) {
-  cases.add("recurrent_lstm_8x512", [](Model& m) { add_layer(m, F16, 9, 8, 512, 4); });
+  // Five trips use both phases of both barriers. Under racecheck, each trip of a wide layer takes seconds.
+  cases.add("recurrent_lstm_8x512", [](Model& m) { add_layer(m, F16, 5, 8, 512, 4); });
   cases.add("recurrent_lstm_11x100", {BF16, F32}, [](Model& m, DType t) { add_layer(m, t, 7, 11, 100, 4); });
-  cases.add("recurrent_gru_1x256", {F16, F32}, [](Model& m, DType t) { add_layer(m, t, 12, 1, 256, 3); });
+  cases.add("recurrent_gru_1x256", {F16, F32}, [](Model& m, DType t) { add_layer(m, t, 5, 1, 256, 3); });
   cases.add("recurrent_elman_3x5", [](Model& m) { add_layer(m, F32, 6, 3, 5, 1); });
   cases.add("recurrent_dynamic", [](Model& m) {
     const Expr length = m.size({6, 1, 2});

@@ -86,16 +86,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) recurrent(const Operan
 #pragma unroll
   for (int i = 0; i < kRuns * 2 * kGates; ++i)
     weights[i / kGates / 2][i / kGates % 2][i % kGates] = packed[i * kThreads + threadIdx.x];
-  if (threadIdx.x < 2) {
-    barrier_init(shared_address(shared.landed + threadIdx.x), 1);
-    fence_barrier_init();
-  }
 
   const Offset first_row = Offset(blockIdx.x / kBlocks) * kRows, trips = Config::trips(p);
   const int rows = min(Config::rows(p) - first_row, Offset(kRows));
   const int own_row = threadIdx.x / kUnits, own_unit = threadIdx.x % kUnits, unit = rank * kUnits + own_unit;
   const bool warp_has_cells = warp * 32 / kUnits < rows, has_cell = own_row < rows && unit < kWidth;
   const Offset row = first_row + min(own_row, rows - 1), column = min(unit, kWidth - 1);
+  // A barrier is told what to expect before anything can be sent to it.
+  const int state_bytes = rows * kBlocks * kUnits * sizeof(T);
+  expect_once(shared_address(shared.landed), state_bytes);
+  expect_once(shared_address(shared.landed + 1), state_bytes);
 
   wait_for_previous();
   for (int i = threadIdx.x; i < 2 * kRows * kPitch; i += kThreads) {
@@ -114,9 +114,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) recurrent(const Operan
     Operands coming = p;
     if (!is_last) advance(coming);
     const Cell::Loaded ahead = Cell::load(coming, row, column * Cell::kWidth);
-    const u32 next_landed = shared_address(shared.landed + next);
-    if (threadIdx.x == 0 && !is_last) barrier_expect(next_landed, rows * kBlocks * kUnits * sizeof(T));
-    if (trip > 0) barrier_wait(shared_address(shared.landed + now), (trip - 1) / 2 % 2);
+    const u32 landed = shared_address(shared.landed + now), next_landed = shared_address(shared.landed + next);
+    if (trip > 0) {
+      barrier_wait(landed, (trip - 1) / 2 % 2);
+      if (threadIdx.x == 0) barrier_expect(landed, state_bytes);
+    }
 
     float sums[kGates][4] = {};
 #pragma unroll
