@@ -129,12 +129,17 @@ HWY_INLINE Vector sigmoid_of(Vector x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-88)), hn::IfThenElse(hn::Gt(x, splat(20)), splat(1), ordinary));
 }
 
+// Adding this rounds to an integer n, of which `power_in` makes 2^n.
+constexpr float kExponentRounder = kRounder + 127;
+HWY_INLINE Vector power_in(Vector shifted) {
+  return hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Ints(), shifted)));
+}
+
 // x / (1 + exp(y)). The bounds keep the power of two between 2^-29 and infinity, and a NaN comes through in x.
 HWY_INLINE Vector gated_by(Vector x, Vector y) {
   y = hn::Min(hn::Max(y, splat(-20)), splat(89));
-  const Vector rounder = splat(kRounder + 127), shifted = hn::MulAdd(y, splat(kLog2OfE), rounder);
-  const Vector power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Ints(), shifted)));
-  return hn::Div(x, hn::MulAdd(exp_mantissa(y, hn::Sub(shifted, rounder)), power, splat(1)));
+  const Vector rounder = splat(kExponentRounder), shifted = hn::MulAdd(y, splat(kLog2OfE), rounder);
+  return hn::Div(x, hn::MulAdd(exp_mantissa(y, hn::Sub(shifted, rounder)), power_in(shifted), splat(1)));
 }
 
 HWY_INLINE Vector tanh_of(Vector x) {
@@ -155,14 +160,17 @@ HWY_INLINE Vector erf_of(Vector x) {
   return hn::CopySign(hn::IfThenElse(hn::Lt(size, splat(1)), hn::MulAdd(series, size, size), beyond), x);
 }
 
-// The normal distribution's tail comes from a fit to its logarithm, which needs no second branch near zero.
+// The normal distribution's tail comes from a fit to its binary logarithm, which needs no second branch near zero.
 // As in x * (1 + erf) / 2, the error is a few units in the last place of x.
 HWY_INLINE Vector gelu_of(Vector x) {
   const Vector size = hn::Abs(x);
-  const Vector log_tail =
-      polynomial(size, -0.693147182f, -0.79788512f, -0.318303525f, -0.0363616012f, 0.00483269105f, -1.41946402e-05f,
-                 -0.000186885765f, 5.08812991e-05f, -7.2138514e-06f, 5.56082796e-07f, -1.83204971e-08f);
-  const Vector tail = hn::IfThenElseZero(hn::Lt(size, splat(6)), exp_in_range(log_tail));
+  const Vector log_tail = polynomial(size, -1.0f, -1.15110624f, -0.459195584f, -0.0525465943f, 0.00715465238f,
+                                     -0.000221486931f, -0.000144817081f, 2.92777713e-05f, -1.87069008e-06f);
+  const Vector rounder = splat(kExponentRounder), shifted = hn::Add(log_tail, rounder);
+  const Vector fraction = hn::Sub(log_tail, hn::Sub(shifted, rounder));
+  const Vector mantissa =
+      polynomial(fraction, 1.0f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647296f);
+  const Vector tail = hn::IfThenElseZero(hn::Lt(size, splat(6)), hn::Mul(mantissa, power_in(shifted)));
   return hn::Mul(x, hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)));
 }
 
