@@ -13,11 +13,6 @@ namespace {
 constexpr int64_t kBlockChannels = 256;
 constexpr int64_t kMostBandLines = 14, kMostBandWidth = 16 * kSlideOutputs;
 
-// Results as far apart as a dilated filter's taps share inputs as neighbours otherwise do. Each such set is a "phase".
-int64_t outputs_in_phase(const SlidingAxis& axis, int64_t phase = 0) {
-  return (axis.outputs - phase + axis.dilation - 1) / axis.dilation;
-}
-
 class DepthwiseJob final : public Job {
  public:
   DepthwiseJob(const Product& product, RunSlide slide, const Group& group, Sizes sizes)
@@ -30,11 +25,11 @@ class DepthwiseJob final : public Job {
         zeros_(product.columns),
         block_channels_(product.columns < 2 * kBlockChannels ? product.columns : kBlockChannels),
         channel_blocks_(divide_up(product.columns, block_channels_)),
-        band_width_(std::min(round_up(outputs_in_phase(across_), kSlideOutputs), kMostBandWidth)),
-        bands_across_(divide_up(outputs_in_phase(across_), band_width_)),
+        band_width_(std::min(round_up(across_.outputs_in_phase(), kSlideOutputs), kMostBandWidth)),
+        bands_across_(divide_up(across_.outputs_in_phase(), band_width_)),
         table_width_((band_width_ - 1) * across_.stride + across_.taps),
         epilogue_(group, sizes, kSlideOutputs, block_channels_) {
-    const int64_t lines = outputs_in_phase(down_);
+    const int64_t lines = down_.outputs_in_phase();
     bands_down_ = divide_up(lines, kMostBandLines);
     if (planes() % thread_count() != 0) bands_down_ = std::min(round_up(bands_down_, thread_count()), lines);
     table_lines_ = (divide_up(lines, bands_down_) - 1) * down_.stride + down_.taps;
@@ -71,10 +66,10 @@ class DepthwiseJob final : public Job {
     const auto take = [&](int64_t count) { return std::exchange(index, index / count) % count; };
     const int64_t phase_across = take(across_.dilation), phase_down = take(down_.dilation);
     const int64_t left = take(bands_across_) * band_width_, place = take(bands_down_);
-    const int64_t lines = outputs_in_phase(down_, phase_down), top = lines * place / bands_down_;
+    const int64_t lines = down_.outputs_in_phase(phase_down), top = lines * place / bands_down_;
     return {index, phase_down + top * down_.dilation, phase_across + left * across_.dilation,
             lines * (place + 1) / bands_down_ - top,
-            std::min(band_width_, outputs_in_phase(across_, phase_across) - left)};
+            std::min(band_width_, across_.outputs_in_phase(phase_across) - left)};
   }
 
   void find_pixels(const Call& call, std::byte* scratch, const Band& band) const {
@@ -151,7 +146,7 @@ std::unique_ptr<Job> make_depthwise_job(const Group& group, Sizes sizes) {
   };
   const SlidingAxis& across = product.axes[3];
   if (!product.is_depthwise() || product.staged || !has_phases(product.axes[2]) || !has_phases(across) ||
-      outputs_in_phase(across) < kSlideOutputs / 2) {
+      across.outputs_in_phase() < kSlideOutputs / 2) {
     return nullptr;
   }
   const RunSlide slide = find_slide(across.taps, across.stride);

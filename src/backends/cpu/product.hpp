@@ -16,6 +16,10 @@ struct SlidingAxis {
   int64_t memory_stride = 0;
   int64_t taps = 1, stride = 1, dilation = 1, pad = 0;
   int64_t joined = 1;  // the neighbouring inputs that make up the run of each tap
+
+  // Results as far apart as a dilated filter's taps share inputs as neighbours otherwise do. Each such set is a
+  // "phase". This counts those of one phase, from result `first` on.
+  int64_t outputs_in_phase(int64_t first = 0) const { return (outputs - first + dilation - 1) / dilation; }
 };
 
 // `parts` independent products (the batches of a matmul, or the groups of a convolution) of one shape.
@@ -39,10 +43,10 @@ struct Product {
   bool is_depthwise() const { return group_columns == 1; }
   int64_t rows() const { return axes[0].outputs * axes[1].outputs * axes[2].outputs * axes[3].outputs; }
   int64_t taps() const { return axes[1].taps * axes[2].taps * axes[3].taps; }
-  // A filter without gaps slides over two axes of an input that is read in place.
+  // A filter slides over two axes of an input that is read in place.
   bool is_plain_image() const {
     return !staged && axes[3].joined == 1 && axes[1].taps == 1 && axes[1].inputs == 1 && axes[1].outputs == 1 &&
-           axes[1].pad == 0 && axes[2].dilation == 1 && axes[3].dilation == 1;
+           axes[1].pad == 0;
   }
 };
 

@@ -1,5 +1,6 @@
 // The results are cut into squares. Each square's inputs become "positions", each position has a product of its own
-// over the channels, and the results are made from those products.
+// over the channels, and the results are made from those products. Under a dilated filter, a square's results are of
+// one phase.
 #include "backends/cpu/winograd.hpp"
 
 #include <fmt/core.h>
@@ -25,8 +26,21 @@ constexpr int64_t kStripPixels = 28;
 
 constexpr int64_t positions_of(int64_t side) { return (side + 2) * (side + 2); }
 
+// The first result of each square along an axis, a phase after another.
+std::vector<int64_t> starts_along(const SlidingAxis& axis, int64_t side) {
+  std::vector<int64_t> starts;
+  for (int64_t phase = 0; phase < std::min(axis.dilation, axis.outputs); ++phase) {
+    for (int64_t start = phase; start < axis.outputs; start += side * axis.dilation) starts.push_back(start);
+  }
+  return starts;
+}
+
 int64_t squares_of(const Product& product, int64_t side) {
-  return product.axes[0].outputs * divide_up(product.axes[2].outputs, side) * divide_up(product.axes[3].outputs, side);
+  const auto along = [&](const SlidingAxis& axis) {
+    const int64_t shortest = axis.outputs / axis.dilation, longer = axis.outputs % axis.dilation;  // phases
+    return longer * divide_up(shortest + 1, side) + (axis.dilation - longer) * divide_up(shortest, side);
+  };
+  return product.axes[0].outputs * along(product.axes[2]) * along(product.axes[3]);
 }
 
 // What each position takes of the three taps of a line, in the order of the transforms.
@@ -74,11 +88,12 @@ class WinogradJob final : public Job {
         side_(side),
         positions_(positions_of(side)),
         squares_(squares_of(product_, side)),
-        squares_down_(divide_up(product_.axes[2].outputs, side)),
-        squares_across_(divide_up(product_.axes[3].outputs, side)),
+        tops_(starts_along(product_.axes[2], side)),
+        lefts_(starts_along(product_.axes[3], side)),
         panel_(kernels_.panel_columns),
         depth_stride_(round_up(product_.depth, kernels_.lanes)),
         epilogue_(group, sizes, kStripPixels, panel_) {
+    std::ranges::sort(tops_);  // so that each thread has its usual lines of the image
     const int64_t fitting = kBlockFloats / (positions_ * (depth_stride_ + panel_));
     blocks_ = divide_up(squares_, std::clamp(fitting, kLeastBlockSquares, kMostBlockSquares));
     if (blocks_ > thread_count()) blocks_ = std::min(round_up(blocks_, thread_count()), squares_);
@@ -121,13 +136,15 @@ class WinogradJob final : public Job {
   };
 
   Corner corner_of(int64_t square) const {
-    const int64_t line = square / squares_across_;
-    return {line / squares_down_, line % squares_down_ * side_, square % squares_across_ * side_};
+    const int64_t line = square / std::ssize(lefts_);
+    return {line / std::ssize(tops_), tops_[line % std::ssize(tops_)], lefts_[square % std::ssize(lefts_)]};
   }
-  int64_t row_of(const Corner& at) const {
-    return (at.image * product_.axes[2].outputs + at.y) * product_.axes[3].outputs + at.x;
+  // Of the result so many places down and across from the corner, in its phase.
+  int64_t row_of(const Corner& at, int64_t y, int64_t x) const {
+    const SlidingAxis &down = product_.axes[2], &across = product_.axes[3];
+    return (at.image * down.outputs + at.y + y * down.dilation) * across.outputs + at.x + x * across.dilation;
   }
-  int64_t lines_from(const Corner& at) const { return std::min(side_, product_.axes[2].outputs - at.y); }
+  int64_t lines_from(const Corner& at) const { return std::min(side_, product_.axes[2].outputs_in_phase(at.y)); }
   int64_t columns_from(int64_t column) const { return std::min(panel_, product_.columns - column); }
   const float* weights(const Call& call) const { return static_cast<const float*>(call.slots[product_.weights.slot]); }
 
@@ -180,25 +197,29 @@ class WinogradJob final : public Job {
     Epilogue::Runner epilogue(epilogue_, call, scratch);
     for (int64_t square = begin; square < end;) {
       const Corner at = corner_of(square);
-      const int64_t pixels = std::min({kStripPixels, (end - square) * side_, product_.axes[3].outputs - at.x});
+      const int64_t pixels = std::min({kStripPixels, (end - square) * side_, product_.axes[3].outputs_in_phase(at.x)});
       for (int64_t x = 0; x < pixels; x += side_, ++square, sums += panel_) {
         if (transforms_.output(sums, sum_stride_, columns, strip + x * panel_, line_stride, panel_)) continue;
-        convolve_directly(call, {at.image, at.y, at.x + x}, std::min(side_, pixels - x), column, strip + x * panel_);
+        convolve_directly(call, corner_of(square), column, strip + x * panel_);
       }
-      for (int64_t y = 0; y < lines_from(at); ++y)
-        epilogue.run({strip + y * line_stride, panel_}, row_of({at.image, at.y + y, at.x}), pixels, column, columns);
+      const int64_t together = product_.axes[3].dilation == 1 ? pixels : 1;
+      for (int64_t y = 0; y < lines_from(at); ++y) {
+        for (int64_t x = 0; x < pixels; x += together)
+          epilogue.run({strip + y * line_stride + x * panel_, panel_}, row_of(at, y, x), together, column, columns);
+      }
     }
   }
 
   // The transforms spread a NaN, an infinity or an overflow over a square, to results whose windows do not hold it.
-  void convolve_directly(const Call& call, const Corner& at, int64_t pixels, int64_t column, float* strip) const {
+  void convolve_directly(const Call& call, const Corner& at, int64_t column, float* strip) const {
     const auto* input = static_cast<const float*>(product_.input.block(call, 0, 0, 1).data);
     const int64_t depth = product_.depth, width = kernels_.panel_width(column, product_.columns);
+    const int64_t pixels = std::min(side_, product_.axes[3].outputs_in_phase(at.x));
     std::array<const float*, kMostSide * kTaps> runs{};
     ProductTile tile{.runs_stride = kTaps, .taps = 1, .depth = depth, .rows = pixels, .columns = columns_from(column)};
     tile.result_stride = panel_;
     for (int64_t y = 0; y < lines_from(at); ++y) {
-      finder_.find(input, zeros_.data(), row_of({at.image, at.y + y, at.x}), pixels, runs.data());
+      for (int64_t x = 0; x < pixels; ++x) finder_.find(input, zeros_.data(), row_of(at, y, x), 1, &runs[x * kTaps]);
       tile.result = strip + y * kStripPixels * panel_;
       for (int64_t tap = 0; tap < kTaps; ++tap) {
         tile.runs = &runs[tap];
@@ -214,7 +235,9 @@ class WinogradJob final : public Job {
   Product product_;
   RunFinder finder_;
   std::vector<float> zeros_;
-  int64_t side_, positions_, squares_, squares_down_, squares_across_, panel_, depth_stride_;
+  int64_t side_, positions_, squares_;
+  std::vector<int64_t> tops_, lefts_;
+  int64_t panel_, depth_stride_;
   Epilogue epilogue_;
   int64_t blocks_ = 1;
   int64_t input_stride_ = 0, sum_stride_ = 0;  // from one position to the next

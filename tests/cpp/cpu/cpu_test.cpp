@@ -94,16 +94,20 @@ TEST(Cpu, WinogradIsAccurateAndSpreadsNoInfinity) {
   struct Layer {
     std::string tactic;
     int64_t images, height, width, channels, columns, pad;
+    int64_t dilation_down = 1, dilation_across = 1;
   };
   for (const Layer& layer :
        {Layer{"winograd 4x4", 2, 13, 35, 19, 70, 1}, Layer{"winograd 2x2", 1, 7, 8, 133, 100, 1},
-        Layer{"winograd 4x4", 3, 25, 22, 16, 16, 0}, Layer{"winograd 4x4", 1, 14, 14, 32, 32, 2}}) {
+        Layer{"winograd 4x4", 3, 25, 22, 16, 16, 0}, Layer{"winograd 4x4", 1, 14, 14, 32, 32, 2},
+        Layer{"winograd 4x4", 2, 17, 71, 32, 35, 1, 2, 2}, Layer{"winograd 4x4", 1, 23, 23, 40, 32, 3, 3, 1},
+        Layer{"winograd 2x2", 1, 9, 10, 64, 64, 5, 1, 5}}) {
     for (const Values& values : {Values{}, Values{-1, 1, {double{INFINITY}}}, Values{-1, 1, {0.0, double{NAN}}}}) {
       Model model;
       const Expr width = model.size({layer.width, 3});
       const Value x = model.input(DType::F32, {layer.images, layer.height, width, layer.channels}, values);
-      const Value y = conv(x, model.weight(DType::F32, {layer.columns, 3, 3, layer.channels}),
-                           {{1, 1}, {1, 1}, {layer.pad, layer.pad}, {1, layer.pad}});
+      const Value y =
+          conv(x, model.weight(DType::F32, {layer.columns, 3, 3, layer.channels}),
+               {{1, 1}, {layer.dilation_down, layer.dilation_across}, {layer.pad, layer.pad}, {1, layer.pad}});
       // One ending that takes one pass, and one for the interpreter.
       model.output(layer.pad == 1 ? y + model.constant(DType::F32, {layer.columns}) : -y);
       EXPECT_EQ(cpu::make_backend()->tactics(fuse(model.graph).steps[0].group, model.runs[0]).at(1).name, layer.tactic);
