@@ -137,6 +137,35 @@ struct Dense {
   }
 };
 
+// A single row of a narrow panel has too few sums to keep the multipliers busy, so the steps take turns at several.
+template <int kVectors = kPanelVectors>
+void multiply_row(const ProductTile& tile) {
+  if constexpr (kVectors > 1) {
+    if (tile.columns <= (kVectors - 1) * kLanes) return multiply_row<kVectors - 1>(tile);
+  }
+  constexpr int kTurns = 4;
+  Totals<kTurns, kVectors> turns;
+  const float *run = tile.runs[0] + tile.run_offset, *panel = tile.panel;
+  int64_t k = 0;
+  for (; k + kTurns <= tile.depth; k += kTurns) {
+    HWY_UNROLL(4)
+    for (int turn = 0; turn < kTurns; ++turn, panel += kVectors * kLanes) {
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v)
+        turns.at[turn][v] = hn::MulAdd(splat(run[k + turn]), load(panel + v * kLanes), turns.at[turn][v]);
+    }
+  }
+  Totals<1, kVectors> totals;
+  const std::byte* upcoming = tile.upcoming;
+  add_products(totals, {run}, k, tile.depth, panel, upcoming, 0);
+  HWY_UNROLL(8)
+  for (int v = 0; v < kVectors; ++v) {
+    const auto& at = turns.at;
+    totals.at[0][v] = hn::Add(totals.at[0][v], hn::Add(hn::Add(at[0][v], at[1][v]), hn::Add(at[2][v], at[3][v])));
+  }
+  totals.write(tile.result, tile.result_stride, tile.accumulate);
+}
+
 // `last` is the number of columns in the last vector.
 template <int kRows, int kVectors>
 HWY_INLINE void add_addend(Totals<kRows, kVectors>& totals, const Block& block, int64_t row, int64_t last) {
@@ -420,7 +449,8 @@ const Microkernels* microkernel_table() {
                                      run_tile<Int4Weights>,
                                      run_tile<InPieces>,
                                      multiply_and_finish<>,
-                                     multiply_unpacked<kTileRows>};
+                                     multiply_unpacked<kTileRows>,
+                                     kPanelVectors < 4 ? multiply_row<> : run_tile<Dense>};
   return &table;
 }
 

@@ -57,6 +57,8 @@ struct Microkernels {
   void (*multiply_and_finish)(const ProductTile& tile, const EndingTile& ending);
   // As `multiply` with one tap, where `panel` is F32 weights as they lie, each column's side by side.
   void (*multiply_unpacked)(const ProductTile& tile);
+  // As `multiply` with one row and one tap. It may add in another order.
+  void (*multiply_row)(const ProductTile& tile);
   int64_t depth_per_word = 1;  // the floats of a run for each row of the panel, in `multiply`
 
   // Packed weights are one panel after another, each [depth, width]. Only the last may be narrower.

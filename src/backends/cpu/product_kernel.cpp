@@ -79,6 +79,7 @@ class ProductJob final : public Job {
         inner_parts_(product_.parts_lie_side_by_side ? product_.parts : 1),
         zeros_(is_grouped() ? product_.columns : inner_parts_ * product_.depth) {
     choose_blocks();
+    multiply_ = choose_multiply(is_narrow(group));
     epilogue_ = Epilogue(group, sizes, strip_rows_, block_columns_);
     finishes_in_registers_ = epilogue_.fits_in_registers() && depth_blocks_.size() == 1 && !is_grouped() &&
                              !is_narrow(group) && !reads_in_place_;
@@ -113,11 +114,18 @@ class ProductJob final : public Job {
   }
 
  private:
+  using Multiply = void (*)(const ProductTile&);
   struct Place {
     int64_t part, row, rows, column, columns;
   };
 
   bool is_grouped() const { return product_.group_columns > 0; }
+
+  Multiply choose_multiply(bool narrow) const {
+    if (reads_in_place_) return kernels_.multiply_unpacked;
+    if (is_grouped()) return product_.is_depthwise() ? kernels_.multiply_depthwise : kernels_.multiply_grouped;
+    return rows_ == 1 && taps_ == 1 && !narrow ? kernels_.multiply_row : kernels_.multiply;
+  }
 
   // Threads that keep the same rows from layer to layer pass each other almost nothing, but each reads all the weights.
   bool shares_by_rows() const {
@@ -224,10 +232,6 @@ class ProductJob final : public Job {
     const int64_t panel_rows = taps_ * product_.depth / kernels_.depth_per_word;
     const int64_t first_row = at.part * product_.part_row_step + at.row;
     const int64_t first_column = at.part * product_.part_column_step + at.column;
-    const auto multiply = reads_in_place_           ? kernels_.multiply_unpacked
-                          : !is_grouped()           ? kernels_.multiply
-                          : product_.is_depthwise() ? kernels_.multiply_depthwise
-                                                    : kernels_.multiply_grouped;
     const int64_t stride = round_up(at.columns, kernels_.lanes), panel = kernels_.panel_columns;
     // Between them, the tiles of a panel fetch the panel that will take its place, at most a cache line in each step.
     const int64_t fetch_step = std::min<int64_t>(divide_up(panel * sizeof(float), divide_up(at.rows, kTileRows)), 64);
@@ -282,7 +286,7 @@ class ProductJob final : public Job {
               continue;
             }
             tile.rows = rows - r <= kTileRows ? rows - r : std::min(kTileRows, (rows - r + 1) / 2);
-            multiply(tile);
+            multiply_(tile);
             if (last && epilogue_.takes_one_pass())
               epilogue.run({tile.result, stride}, first_row + strip + r, tile.rows, first_column + c, tile.columns);
           }
@@ -306,6 +310,7 @@ class ProductJob final : public Job {
   std::vector<float> zeros_;
   int64_t row_blocks_ = 1, column_blocks_ = 1;
   int64_t block_rows_ = 0, block_columns_ = 0, strip_rows_ = 0;  // the most that any has
+  Multiply multiply_ = nullptr;
   Epilogue epilogue_;
   bool finishes_in_registers_ = false;
   std::unique_ptr<Job> staging_;
