@@ -74,15 +74,15 @@ def _torchscript(model: torch.nn.Module, buffers: Buffers) -> Function:
 
 
 @functools.cache
-def _onnx_of(model: torch.nn.Module, example: torch.Tensor) -> bytes:
-    program: Any = torch.onnx.export(model, (example,), input_names=["input"], verbose=False)
+def _onnx_of(model: torch.nn.Module, *examples: torch.Tensor) -> bytes:
+    program: Any = torch.onnx.export(model, examples, verbose=False)
     return bytes(program.model_proto.SerializeToString())
 
 
-def _on_arrays(run: Callable[[Any], Any], buffers: Buffers) -> Function:
+def _on_arrays(run: Callable[[list[Any]], Any], buffers: Buffers) -> Function:
     """Each input is laid out beforehand as ONNX wants it, so that the peer pays for no copy."""
-    arrays = {id(tensor): tensor.contiguous().numpy() for (tensor,) in buffers}
-    return lambda tensor: run(arrays[id(tensor)])
+    arrays = {id(inputs[0]): [tensor.contiguous().numpy() for tensor in inputs] for inputs in buffers}
+    return lambda *inputs: run(arrays[id(inputs[0])])
 
 
 def _onnxruntime(model: torch.nn.Module, buffers: Buffers) -> Function:
@@ -90,7 +90,8 @@ def _onnxruntime(model: torch.nn.Module, buffers: Buffers) -> Function:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(_onnx_of(model, *buffers[0]), options, ["CPUExecutionProvider"])
-    return _on_arrays(lambda array: session.run(None, {"input": array}), buffers)
+    names = [each.name for each in session.get_inputs()]
+    return _on_arrays(lambda arrays: session.run(None, dict(zip(names, arrays, strict=True))), buffers)
 
 
 def _openvino(model: torch.nn.Module, buffers: Buffers) -> Function:
@@ -98,7 +99,7 @@ def _openvino(model: torch.nn.Module, buffers: Buffers) -> Function:
     # Left to itself, it computes in bfloat16 where the processor can.
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     request = core.compile_model(core.read_model(_onnx_of(model, *buffers[0])), "CPU", options).create_infer_request()
-    return _on_arrays(lambda array: request.infer([array], share_inputs=True, share_outputs=True), buffers)
+    return _on_arrays(lambda arrays: request.infer(arrays, share_inputs=True, share_outputs=True), buffers)
 
 
 PEERS = {
