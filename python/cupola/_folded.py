@@ -6,7 +6,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import torch
 from torch import fx
@@ -16,7 +16,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from cupola import _capture, _native
 from cupola._errors import CupolaError
 
-Variant = TypeVar("Variant")
+
+class _Compiled(Protocol):
+    @property
+    def steps(self) -> object | None:
+        """None where PyTorch runs the graph."""
+
+
+Variant = TypeVar("Variant", bound=_Compiled)
 # A refit costs about as much as folding saves in this many calls.
 _CALLS_FOR_A_REFIT = {"cpu": 32, "cuda": 512}
 _FREE_REFITS = 8
@@ -97,10 +104,15 @@ def worth_following(graph: fx.GraphModule, examples: Sequence[Any]) -> list[int]
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entry(Generic[Variant]):
     stamp: Any
-    variants: list[Variant]  # each holds a copy of the weights
+    variants: list[Variant]
     others: Sequence[torch.Tensor]  # held, so that no new tensor can take the id of one
     device: torch.device
     nbytes: int
+
+    @property
+    def copies(self) -> int:
+        """Of the weights."""
+        return sum(variant.steps is not None for variant in self.variants)
 
 
 # Of all graphs, since a model may be many.
@@ -117,7 +129,7 @@ def require_room(weights: Sequence[torch.Tensor], copies: int = 1) -> None:
     if device.type != "cuda" or copies == 0:
         return
     entries = [reference() for reference in _ENTRIES.valuerefs()]
-    held = sum(entry.nbytes * len(entry.variants) for entry in entries if entry and entry.device == device)
+    held = sum(entry.nbytes * entry.copies for entry in entries if entry and entry.device == device)
     free, _ = torch.cuda.mem_get_info(device)
     if held + copies * _bytes_of(weights) > min(_MOST_BYTES, (free + held) // _SHARE_OF_FREE_MEMORY):
         raise NotWorthFoldingError
@@ -175,7 +187,7 @@ class ByWeights(Generic[Variant]):
                 most_changes = _FREE_REFITS + self._calls // _CALLS_FOR_A_REFIT[weights[0].device.type]
                 if self._changes > most_changes or self._modules > _MOST_MODULES:
                     raise NotWorthFoldingError
-                require_room(weights, len(model.variants) if model and entry is None else 0)
+                require_room(weights, model.copies if model and entry is None else 0)
             try:
                 variants = [self._refit(variant, weights) for variant in (model.variants if model else ())]
             except CupolaError:

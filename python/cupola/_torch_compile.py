@@ -88,7 +88,6 @@ class _Following:
     def __init__(self, folded: "Fragment", plain: "Fragment", device: torch.device) -> None:
         self._folded: Fragment | None = folded
         self._plain, self._gpu = plain, device.index if device.type == "cuda" else None
-        self._is_plain_warm = False
 
     def __call__(self, *args: Any) -> Any:
         folded = self._folded
@@ -97,13 +96,12 @@ class _Following:
         if self._gpu is not None and not folded.is_left_to_pytorch and torch._C._cuda_getCurrentRawStream(self._gpu):
             # A CUDA graph must read the weights at each replay, and nothing can be compiled while it is captured.
             # PyTorch has users warm up on a side stream first.
-            is_capturing = torch.cuda.is_current_stream_capturing()
-            if is_capturing and not self._is_plain_warm:
+            is_capturing, is_warm = torch.cuda.is_current_stream_capturing(), self._plain.is_built_for(args)
+            if is_capturing and not is_warm:
                 advice = "warm up on a side stream, or set immutable_weights"
                 logging.log(logging.Level.Warning, f"your CUDA graph captures PyTorch's kernels: {advice}")
                 return folded.graph(*args)
-            if is_capturing or not self._is_plain_warm:
-                self._is_plain_warm = True
+            if is_capturing or not is_warm:
                 return self._plain(*args)
         try:
             return folded(*args)
@@ -157,15 +155,7 @@ class Fragment:
     def __call__(self, *args: Any) -> Any:
         if self.is_left_to_pytorch:
             return self.graph(*args)
-        tensors = [args[i] for i in self._tensors]
-        constants = [args[i] for i in self._others]
-        for index in self._ints:
-            constants.append(min(args[index], 0))
-            device = tensors[0].device if tensors else None
-            tensors.append(torch.empty((max(args[index], 0), 0), device=device))
-        frozen = [args[i] for i in self._frozen]
-        # As text, so that the two zeros differ and a NaN equals itself.
-        call = _Call(args, tensors, constants, {index: args[index].item().hex() for index in self._floats})
+        call, frozen = self._call_of(args), [args[i] for i in self._frozen]
         variants, results = self._variants, None
         if frozen:
             variants, results = self._by_weights.variants_for(frozen, functools.partial(self._run_if_harmless, call))
@@ -180,6 +170,20 @@ class Fragment:
         if source is None:
             return results
         return tuple(_NoBackward.apply(x, source) if i in marks else x for i, x in enumerate(results))
+
+    def is_built_for(self, args: Sequence[Any]) -> bool:
+        """Whether the call would compile nothing, where no weights are folded."""
+        return self._find(self._variants, self._call_of(args)) is not None
+
+    def _call_of(self, args: Sequence[Any]) -> _Call:
+        tensors = [args[i] for i in self._tensors]
+        constants = [args[i] for i in self._others]
+        for index in self._ints:
+            constants.append(min(args[index], 0))
+            device = tensors[0].device if tensors else None
+            tensors.append(torch.empty((max(args[index], 0), 0), device=device))
+        # As text, so that the two zeros differ and a NaN equals itself.
+        return _Call(args, tensors, constants, {index: args[index].item().hex() for index in self._floats})
 
     def _run_if_harmless(self, call: _Call, variants: list[_Variant]) -> Any:
         """None, unless a run with stale weights would leave no trace."""

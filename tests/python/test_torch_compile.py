@@ -192,6 +192,36 @@ def test_a_captured_call_reads_the_weights_at_each_replay(capfd, on_a_side_strea
     assert ("captures PyTorch's kernels" in capfd.readouterr().err) != on_a_side_stream
 
 
+def test_each_warm_up_builds_what_its_capture_needs(monkeypatch, built, capfd):
+    """On the CPU, with PyTorch's answers about the stream replaced."""
+    following, capturing = cupola._torch_compile._Following, [False]
+    construct = following.__init__
+    monkeypatch.setattr(following, "__init__", lambda self, *args: construct(self, *args[:2], torch.device("cuda:0")))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 1, raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: capturing[0])
+    conv, x = nn.Conv2d(3, 8, 3), torch.randn(2, 3, 8, 8)
+
+    def model(x, factor):
+        return (conv(x).relu() * factor).sigmoid() + 1
+
+    fast = with_backend(model)
+    for factor in (0.5, 0.6, 0.7):
+        capturing[0] = False
+        for _ in range(3):
+            fast(x, factor)
+        capturing[0], before = True, len(built)
+        torch.testing.assert_close(fast(x, factor), model(x, factor))
+        assert len(built) == before
+    assert "captures PyTorch's kernels" not in capfd.readouterr().err
+
+
+def test_a_graph_that_pytorch_runs_takes_no_room_for_folded_weights(monkeypatch):
+    monkeypatch.setattr(cupola._folded, "_ENTRIES", type(cupola._folded._ENTRIES)())
+    fast = with_backend(convnet("cpu"), min_block_size=100)
+    fast(torch.randn(2, 3, 8, 8))
+    assert [entry.copies for entry in cupola._folded._ENTRIES.values()] == [0]
+
+
 @pytest.mark.gpu
 def test_all_graphs_share_the_room_for_folded_weights(monkeypatch, built):
     first, second = (nn.Linear(2048, size, device="cuda") for size in (2048, 2040))
