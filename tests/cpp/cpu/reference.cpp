@@ -289,7 +289,12 @@ class NodeEvaluator {
         scores[key] = dot_product(&q[row * depth], &k[key_row(key) * depth], depth) * attr.scale;
         if (in_.size() > 3) {
           const double mask = as_double(in_[3].at(((at[0] * heads + at[2]) * queries + at[1]) * keys + key));
-          scores[key] += in_[3].dtype != DType::Bool ? mask : mask != 0 ? 0 : -kInfinity;
+          if (in_[3].dtype == DType::Bool) {
+            scores[key] += mask != 0 ? 0 : -kInfinity;
+          } else {
+            // PyTorch's sum is a float32, in which a mask such as -1e9 leaves nothing of the score.
+            scores[key] = static_cast<float>(scores[key] + mask);
+          }
         }
         greatest = std::max(greatest, scores[key]);
       }
