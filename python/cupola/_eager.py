@@ -1,5 +1,6 @@
 """Runs a model in PyTorch without changing it, its inputs, or the random number generators."""
 
+import collections
 import contextlib
 import copy
 import warnings
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Positional and keyword arguments.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 _LARGE_BYTES = 1 << 30
+_TABLES = (dict, collections.OrderedDict, set)
 
 
 class NeedsOwnPrecisionError(Exception):
@@ -23,11 +25,20 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def _is_empty_table(value: object) -> bool:
+    """Each module has over a dozen, for hooks. They would take most of the time to search or copy a model."""
+    return type(value) in _TABLES and not value
+
+
+def _attributes_of(model: torch.nn.Module) -> list[Any]:
+    return [value for module in model.modules() for value in vars(module).values()]
+
+
 def state_of(model: object) -> list[torch.Tensor]:
     """Parameters, buffers, and tensors that are plain attributes."""
     if not isinstance(model, torch.nn.Module):
         return []
-    return tensors_in([list(vars(module).values()) for module in model.modules()])
+    return tensors_in([value for value in _attributes_of(model) if not _is_empty_table(value)])
 
 
 def replica(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -41,13 +52,14 @@ def replica(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         memo[key] = torch.nn.Parameter(converted, requires_grad=False) if is_parameter else converted
     try:
+        empty = {id(value): type(value)() for value in _attributes_of(model) if _is_empty_table(value)}
         # Copying the module of an ExportedProgram trips one of PyTorch's own deprecation warnings.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return copy.deepcopy(model, dict(memo))
+            return copy.deepcopy(model, empty | memo)
     except (TypeError, RuntimeError):
         # Something such as a lock or an open file cannot be copied, so share all but the modules.
-        attributes = pytree.tree_leaves([list(vars(module).values()) for module in model.modules()])
+        attributes = pytree.tree_leaves(_attributes_of(model))
         shared = {id(value): value for value in attributes if not isinstance(value, torch.nn.Module)}
         return copy.deepcopy(model, shared | memo)
 

@@ -22,6 +22,8 @@ _TF32_FLOOR = 2e-3
 _TIMES_EAGER = 3
 # One element may be this many times further out than the whole is allowed to be on average.
 _TIMES_AVERAGE = 10
+# The processor judges this many elements in less time than a GPU takes to load the kernels for it.
+_MOST_ON_HOST = 1 << 20
 # One output for each of some inputs: as it is, as eager has it, and in higher precision.
 _Pool = list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
 
@@ -216,10 +218,13 @@ class _Piece:
 
 def _pieces(pool: _Pool) -> Iterator[_Piece]:
     for tensors in pool:
+        flat = [tensor.detach().flatten() for tensor in tensors]
+        if len(flat[0]) <= _MOST_ON_HOST:
+            flat = [tensor.cpu() for tensor in flat]
         # A processor's cache holds one. On a GPU each costs a few waits.
-        size = 1 << 16 if tensors[0].is_cpu else 1 << 24
-        if tensors[0].numel():
-            yield from map(_Piece, *(tensor.detach().flatten().split(size) for tensor in tensors))
+        size = 1 << 16 if flat[0].is_cpu else 1 << 24
+        if len(flat[0]):
+            yield from map(_Piece, *(tensor.split(size) for tensor in flat))
 
 
 def _peak_and_norm(values: torch.Tensor) -> tuple[float, float]:

@@ -54,8 +54,23 @@ void allocate(std::span<Copy> copies) {
     Tensor& tensor = copy.tensor;
     tensor.data = file ? std::shared_ptr<std::byte>(file, file.get() + offset)
                        : Tensor::allocate(tensor.dtype, tensor.shape).data;
+    if (!file) prefer_large_pages(tensor.data.get(), tensor.bytes());
     offset += room_for(copy);
   }
+}
+
+// A GPU's driver copies one tensor at a time, and would spend most of that on the first touch of new pages.
+void touch_pages(std::span<const Copy> copies) {
+  constexpr size_t kPage = 4096, kPiece = size_t{2} << 20;
+  std::vector<std::span<std::byte>> pieces;
+  for (const Copy& copy : copies) {
+    const std::span bytes(copy.tensor.data.get(), copy.tensor.bytes());
+    for (size_t at = 0; at < bytes.size(); at += kPiece)
+      pieces.push_back(bytes.subspan(at, std::min(kPiece, bytes.size() - at)));
+  }
+  parallel_for(std::ssize(pieces), [&](int64_t i, int /*thread*/) {
+    for (size_t at = 0; at < pieces[i].size(); at += kPage) pieces[i][at] = {};
+  });
 }
 
 void copy_in(const Tensor& to, const TensorRef& given) {
@@ -100,7 +115,7 @@ ImportedTensors import_tensors(std::span<const cupola_named_tensor> given, const
     }
   }
   allocate(copies);
-  // Most of the time goes to the first touch of new pages, which threads do well together.
+  touch_pages(copies);
   parallel_for(std::ssize(copies), [&](int64_t i, int /*thread*/) {
     copy_in(copies[i].tensor, *copies[i].source);
     for (Tensor* taker : copies[i].takers) *taker = copies[i].tensor;
