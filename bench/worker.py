@@ -1,10 +1,12 @@
 """Measures one case, in a process of its own: `python -m bench.worker FOLDER CASE`."""
 
 import argparse
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import json
+import multiprocessing
 import sys
 import time
 import traceback
@@ -60,9 +62,16 @@ class Measurement:
     def baselines(self) -> list[cupola.accuracy.Baseline]:
         return [cupola.accuracy.baseline(self.model, inputs) for inputs in self.buffers[:2]]
 
-    def prepare(self) -> None:
+    def make_model(self) -> None:
         self.model = self.case.model(self.device, self.dtype)
         self.buffers = [self.case.inputs(self.device, self.dtype, seed) for seed in range(_BUFFERS)]
+
+    def prepare(self) -> None:
+        if self.case.name not in self.options.quick:
+            # It imports and makes its model now, while nothing is timed.
+            self.new_process = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self.new_process.submit(_await_compile, self.folder, self.case.name, self.options).result()
+        self.make_model()
         if self.device == "cuda":
             self.result["gpu"] = torch.cuda.get_device_name()
         # PyTorch keeps the first cuDNN algorithm that it picks, so eager as a peer must run before the baseline does.
@@ -85,6 +94,10 @@ class Measurement:
                 build = functools.partial(cupola.dynamo.compile, self.program, self.buffers[0], **self.settings())
                 self.compiled = self.timed(self.result["cupola"], "build_s", build)
 
+    def whole_compile_seconds(self, check: bool) -> float:
+        whole = functools.partial(cupola.compile, self.model, inputs=self.buffers[0], **self.settings(check))
+        return timing.once(whole, self.device)[1]
+
     def measure_ours(self) -> None:
         entry, compiled = self.result["cupola"], self.compiled
         if compiled is None:
@@ -102,10 +115,9 @@ class Measurement:
                 entry["engine"] = compiled.inspect()
         if self.case.name in self.options.quick:
             return
-        with self.recording(entry, "cached compile"):
-            for key, check in (("cached_s", False), ("checked_s", True)):
-                whole = functools.partial(cupola.compile, self.model, inputs=self.buffers[0], **self.settings(check))
-                self.timed(entry, key, whole)
+        with self.recording(entry, "cached compile"), self.new_process:
+            entry["cached_s"] = self.whole_compile_seconds(check=False)
+            entry["checked_s"] = self.new_process.submit(_compile_with_check).result()
         with self.recording(entry, "save and load"):
             self.measure_loading(compiled)
 
@@ -178,6 +190,19 @@ class Measurement:
         if slow:
             with turns.alone():
                 self.profile()
+
+
+_awaiting: list[Measurement] = []  # in the process that times its first compile
+
+
+def _await_compile(folder: Path, name: str, options: argparse.Namespace) -> None:
+    torch.set_grad_enabled(False)
+    _awaiting.append(Measurement(folder, name, options))
+    _awaiting[0].make_model()
+
+
+def _compile_with_check() -> float:
+    return _awaiting[0].whole_compile_seconds(check=True)
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ def test_a_peer_that_misses_its_deadline_loses_nothing_else(device, tmp_path):
     assert process.returncode == 0, process.stdout
     assert result["cupola"]["accuracy"]["error"] <= result["cupola"]["accuracy"]["bound"]
     assert result["speed_up"] == result["peers"]["eager"]["ms"] / result["cupola"]["ms"]
-    assert result["cupola"]["file_bytes"] > 0
+    assert all(result["cupola"][key] > 0 for key in (*report.COSTS, "file_bytes"))
     assert f"has no {slow_peer} figure" in process.stdout
 
 
