@@ -3,6 +3,7 @@
 #include "ir/error.hpp"
 #include "plan/plan.hpp"
 #include "plan/stage.hpp"
+#include "platform/pages.hpp"
 
 namespace cupola {
 
@@ -25,6 +26,7 @@ std::vector<Tensor> run_graph(const Graph& graph, Backend& backend, std::span<co
   std::vector<Tensor> outputs;
   for (const GraphOutput& output : graph.outputs) {
     outputs.push_back(Tensor::allocate(graph[output.node].dtype, evaluate(graph[output.node].shape, sizes)));
+    prefer_large_pages(outputs.back().data.get(), outputs.back().bytes());
   }
   std::vector<const Buffer*> downloads;
   for (const Buffer& buffer : plan.schedule().buffers) {
