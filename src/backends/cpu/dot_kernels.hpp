@@ -14,6 +14,6 @@ struct DotKernels {
 };
 
 // Each is all zeros where the compiler was not asked for its instructions. The processor may lack them either way.
-extern const DotKernels kAvx512VnniKernels, kAvxVnniKernels, kNeonDotKernels;
+extern const DotKernels kAvx512VnniKernels, kAvxVnniKernels, kAvx2Kernels, kNeonDotKernels;
 
 }  // namespace cupola::cpu

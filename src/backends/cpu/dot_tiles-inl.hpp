@@ -11,9 +11,40 @@
 
 namespace cupola::cpu {
 
+struct WeightCursor {
+  const float* panel;
+  const std::byte* upcoming;
+  int64_t upcoming_step;
+};
+
 // `Isa` has Vector, kLanes, kPanelVectors and kTakesUnsigned, and the functions that are used below. The tile's runs
 // and panel hold four bytes in the place of each float.
-template <class Isa, bool kFlips>
+template <class Isa>
+struct DotSteps {
+  using Vector = typename Isa::Vector;
+
+  // Adds words [first, last) of one run of each row.
+  template <bool kFlips, int kRows, int kVectors>
+  static HWY_INLINE void add(Vector (&totals)[kRows][kVectors], const float* const (&runs)[kRows], int64_t first,
+                             int64_t last, WeightCursor& at) {
+    for (int64_t k = first; k < last; ++k, at.panel += kVectors * Isa::kLanes, at.upcoming += at.upcoming_step) {
+      Isa::prefetch(at.upcoming);
+      Vector weights[kVectors];
+      HWY_UNROLL(8)
+      for (int v = 0; v < kVectors; ++v) weights[v] = Isa::load(at.panel + v * Isa::kLanes);
+      HWY_UNROLL(8)
+      for (int r = 0; r < kRows; ++r) {
+        int32_t word = 0;
+        std::memcpy(&word, runs[r] + k, sizeof word);
+        const Vector x = kFlips ? Isa::flip_signs(Isa::repeat(word)) : Isa::repeat(word);
+        HWY_UNROLL(8)
+        for (int v = 0; v < kVectors; ++v) totals[r][v] = Isa::dot(totals[r][v], x, weights[v]);
+      }
+    }
+  }
+};
+
+template <class Isa, class Steps, bool kFlips>
 class DotTiles {
  public:
   static void multiply(const ProductTile& tile) {
@@ -40,27 +71,13 @@ class DotTiles {
       HWY_UNROLL(8)
       for (int v = 0; v < kVectors; ++v) totals[r][v] = Isa::load(start + v * Isa::kLanes);
     }
-    const float* panel = tile.panel;
-    const std::byte* upcoming = tile.upcoming;
-    const int64_t depth = tile.depth, upcoming_step = tile.upcoming_step;
+    WeightCursor weights{tile.panel, tile.upcoming, tile.upcoming_step};
+    const int64_t depth = tile.depth;
     for (int64_t tap = 0; tap < tile.taps; ++tap) {
       const float* runs[kRows];
       HWY_UNROLL(8)
       for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
-      for (int64_t k = 0; k < depth; ++k, panel += kVectors * Isa::kLanes, upcoming += upcoming_step) {
-        Isa::prefetch(upcoming);
-        Vector weights[kVectors];
-        HWY_UNROLL(8)
-        for (int v = 0; v < kVectors; ++v) weights[v] = Isa::load(panel + v * Isa::kLanes);
-        HWY_UNROLL(8)
-        for (int r = 0; r < kRows; ++r) {
-          int32_t word = 0;
-          std::memcpy(&word, runs[r] + k, sizeof word);
-          const Vector x = kFlips ? Isa::flip_signs(Isa::repeat(word)) : Isa::repeat(word);
-          HWY_UNROLL(8)
-          for (int v = 0; v < kVectors; ++v) totals[r][v] = Isa::dot(totals[r][v], x, weights[v]);
-        }
-      }
+      Steps::template add<kFlips>(totals, runs, 0, depth, weights);
     }
     HWY_UNROLL(8)
     for (int r = 0; r < kRows; ++r) {
@@ -73,8 +90,8 @@ class DotTiles {
   }
 };
 
-template <class Isa>
+template <class Isa, class Steps = DotSteps<Isa>>
 constexpr DotKernels kDotKernels = {Isa::kLanes, Isa::kPanelVectors* Isa::kLanes, Isa::kTakesUnsigned,
-                                    DotTiles<Isa, false>::multiply, DotTiles<Isa, true>::multiply};
+                                    DotTiles<Isa, Steps, false>::multiply, DotTiles<Isa, Steps, true>::multiply};
 
 }  // namespace cupola::cpu

@@ -10,12 +10,12 @@ namespace {
 
 constexpr int64_t kWordBytes = 4;
 
-// As wide as the float kernels, so that whatever limits those limits these.
+// As wide as the float kernels, so that whatever limits those limits these. Only AVX2's have eight lanes.
 const DotKernels* dot_kernels() {
   const ProcessorFeatures has = processor_features();
   for (const auto& [kernels, usable] :
        {std::pair(&kAvx512VnniKernels, has.avx512_vnni), std::pair(&kAvxVnniKernels, has.avx_vnni),
-        std::pair(&kNeonDotKernels, has.neon_dot)}) {
+        std::pair(&kAvx2Kernels, true), std::pair(&kNeonDotKernels, has.neon_dot)}) {
     if (usable && kernels->lanes == microkernels().lanes) return kernels;
   }
   return nullptr;
