@@ -153,8 +153,12 @@ def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool, kind
     inputs = examples.where(_traced_shape)
     shapes = _dynamic_shapes(examples, inputs, kind)
     _tie_shared_sizes(model, examples.tensor_specs)
-    guards = contextlib.nullcontext() if shapes is None else _guards.exact_guards()
-    with guards, _caches.watching(model) as updates:
+    with contextlib.ExitStack() as stack:
+        if shapes is not None:
+            stack.enter_context(_ONE_AT_A_TIME)
+            stack.enter_context(_guards.exact_guards())
+            stack.enter_context(_guards.dynamic_lengths(model))
+        updates = stack.enter_context(_caches.watching(model))
         try:
             program = export_call(model, inputs, shapes, examples.device.type)
         except UnsupportedError as error:

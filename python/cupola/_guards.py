@@ -1,6 +1,7 @@
 """Makes export record the conditions on sizes that the graph depends on, and no others."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -58,6 +59,23 @@ def exact_guards() -> Iterator[None]:
         # The method itself asks about strides, before any operator is traced.
         mock.patch.object(torch.Tensor, "contiguous", _contiguous),
     ):
+        yield
+
+
+def _length(value: Any, /) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() > 0 else len(value)
+
+
+@contextlib.contextmanager
+def dynamic_lengths(model: torch.nn.Module) -> Iterator[None]:
+    """Python's `len` gives a plain number, which would fix the size. The files that define the model get another."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    methods = [each for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)]
+    with contextlib.ExitStack() as stack:
+        for names in (getattr(inspect.unwrap(method), "__globals__", {}) for method in [model.forward, *methods]):
+            if "len" not in names and not names.get("__name__", "").startswith("torch."):
+                names["len"] = _length
+                stack.callback(names.pop, "len")
         yield
 
 

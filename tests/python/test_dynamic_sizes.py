@@ -42,6 +42,24 @@ def test_inputs_share_a_size(device, shared):
         fast(x, y[:6])
 
 
+class TakesLengths(torch.nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1) / len(x) + len(x.shape)
+
+    def other(self, x):
+        return torch.arange(len(x), device=x.device) + x.sum((1, 2))
+
+
+def test_len_leaves_a_size_dynamic(device):
+    model, specs = TakesLengths(), [ranged((1, 2, 3), (4, 2, 3), (9, 2, 3))]
+    fast = cupola.compile(model, inputs=specs, device=device)
+    methods = cupola.compile_methods(model, {"other": specs}, device=device)
+    assert "len" not in globals()
+    for batch in (1, 7):
+        assert_matches(fast, model, torch.randn(batch, 2, 3, device=device))
+        assert_matches(methods.other, model.other, torch.randn(batch, 2, 3, device=device))
+
+
 def test_a_size_can_be_returned(device):
     model = module_of(lambda x: (x + 1, 2 * x.shape[0]))
     fast = cupola.compile(model, inputs=[ranged((1,), (4,), (9,))], device=device)
