@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import multiprocessing
+import statistics
 import sys
 import time
 import traceback
@@ -24,6 +26,7 @@ from bench.zoo import CASES
 
 _BUFFERS = 4
 _SECONDS_FOR_TIMING = 30
+_ROUNDS = 5
 
 
 class Measurement:
@@ -35,6 +38,7 @@ class Measurement:
         self.result: dict[str, Any] = {"shape": self.case.shape, "dtype": dtype, "cupola": {}}
         self.result["peers"] = {peer: {} for peer in options.peers}
         self.compiled: cupola.CompiledModule | None = None
+        self.contenders: list[tuple[dict[str, Any], Callable[..., Any]]] = []  # on a CPU, each with its entry
 
     def write(self) -> None:
         report.write_json(self.folder / f"{self.case.name}.json", self.result)
@@ -57,6 +61,22 @@ class Measurement:
     def timed(self, entry: dict[str, Any], key: str, work: Callable[[], Any]) -> Any:
         value, entry[key] = timing.once(work, self.device)
         return value
+
+    def time_calls(self, entry: dict[str, Any], function: Callable[..., Any]) -> None:
+        entry |= timing.latency(function, self.buffers, self.device, self.options.calls)
+        if self.device == "cpu":
+            self.contenders.append((entry, function))
+
+    def time_in_rounds(self) -> None:
+        """A shared processor's speed changes from minute to minute, so all contenders are timed again, in turn."""
+        calls = math.ceil(self.options.calls / _ROUNDS)
+        rounds = [
+            [timing.latency(function, self.buffers, self.device, calls) for _, function in self.contenders]
+            for _ in range(_ROUNDS)
+        ]
+        for (entry, _), *figures in zip(self.contenders, *rounds, strict=True):
+            entry |= {key: statistics.median(each[key] for each in figures) for key in figures[0]}
+        self.write()
 
     @functools.cached_property
     def baselines(self) -> list[cupola.accuracy.Baseline]:
@@ -103,7 +123,7 @@ class Measurement:
         if compiled is None:
             return
         with self.recording(entry, "timing"):
-            entry |= timing.latency(compiled, self.buffers, self.device, self.options.calls)
+            self.time_calls(entry, compiled)
             baselines = self.baselines
             if self.case.narrow is not None:
                 entry["precision"] = compiled.inspect()["precision"]
@@ -146,7 +166,7 @@ class Measurement:
         entry = self.result["peers"][name]
         with self.recording(entry, "timing"):
             function = graphed(function, self.buffers) if PEERS[name].in_graph and self.device == "cuda" else function
-            entry |= timing.latency(function, self.buffers, self.device, self.options.calls)
+            self.time_calls(entry, function)
 
     def profile(self) -> None:
         """Comes last, because the profiler slows every later launch in its process."""
@@ -187,6 +207,9 @@ class Measurement:
                 function = self.prepare_peer(name)
             with turns.alone():
                 self.measure_peer(name, function)
+        if len(self.contenders) > 1:
+            with turns.alone():
+                self.time_in_rounds()
         if slow:
             with turns.alone():
                 self.profile()
