@@ -13,7 +13,34 @@ namespace {
 constexpr int64_t kJudgedSamples = 32, kRankedSamples = 4;
 // The spread of fewer values says little.
 constexpr int64_t kShortestRow = 8;
+// In units of the median sample's norm. A larger sample counts as if it were this large, or it would hide the others.
+constexpr double kHeaviestSample = 8;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// Sums of squares, of one sample's values and of their errors.
+struct Squares {
+  double size = 0, error = 0, centred_size = 0, centred_error = 0;
+
+  void add_row(std::span<const float> actual, std::span<const float> expected) {
+    double count = 0, sum = 0, squares = 0, errors = 0, error_squares = 0;
+    for (size_t i = 0; i < actual.size(); ++i) {
+      // What the model itself does not keep finite, or uses as a mask, has no size to compare with.
+      if (!(std::abs(expected[i]) < 1e30F)) continue;
+      if (!std::isfinite(actual[i])) error = kInfinity;
+      const double value = expected[i], gap = std::isfinite(actual[i]) ? actual[i] - value : 0;
+      count += 1;
+      sum += value;
+      squares += value * value;
+      errors += gap;
+      error_squares += gap * gap;
+    }
+    size += squares;
+    error += error_squares;
+    if (count < kShortestRow) return;
+    centred_size += squares - sum * sum / count;
+    centred_error += std::max(error_squares - errors * errors / count, 0.0);
+  }
+};
 
 // Of one output, over several batches.
 class Difference {
@@ -26,7 +53,9 @@ class Difference {
       const std::vector<float> ours = as_floats(actual), theirs = as_floats(expected);
       const auto length = static_cast<size_t>(expected.shape.empty() ? 1 : expected.shape.back());
       for (size_t first = 0; first < ours.size(); first += length) {
-        add_row(std::span(ours).subspan(first, length), std::span(theirs).subspan(first, length));
+        if (first == 0 || (expected.shape.size() > 1 && first % (ours.size() / expected.shape[0]) == 0))
+          samples_.emplace_back();
+        samples_.back().add_row(std::span(ours).subspan(first, length), std::span(theirs).subspan(first, length));
       }
     } else {
       count_ += static_cast<double>(expected.count());
@@ -38,33 +67,32 @@ class Difference {
   // compared without their means, unless they hardly vary.
   double error() const {
     const auto ratio = [](double part, double whole) { return part == 0 ? 0 : part / whole; };
-    const double centred = centred_size_ > 1e-6 * size_ ? ratio(centred_error_, centred_size_) : 0;
-    return std::max(ratio(wrong_, count_), std::sqrt(std::max(ratio(error_, size_), centred)));
+    const Squares all = total();
+    const double centred = all.centred_size > 1e-6 * all.size ? ratio(all.centred_error, all.centred_size) : 0;
+    return std::max(ratio(wrong_, count_), std::sqrt(std::max(ratio(all.error, all.size), centred)));
   }
 
  private:
-  void add_row(std::span<const float> actual, std::span<const float> expected) {
-    double count = 0, sum = 0, squares = 0, errors = 0, error_squares = 0;
-    for (size_t i = 0; i < actual.size(); ++i) {
-      // What the model itself does not keep finite, or uses as a mask, has no size to compare with.
-      if (!(std::abs(expected[i]) < 1e30F)) continue;
-      if (!std::isfinite(actual[i])) error_ = kInfinity;
-      const double value = expected[i], error = std::isfinite(actual[i]) ? actual[i] - value : 0;
-      count += 1;
-      sum += value;
-      squares += value * value;
-      errors += error;
-      error_squares += error * error;
+  Squares total() const {
+    std::vector<double> sizes;
+    for (const Squares& sample : samples_) {
+      if (sample.size > 0) sizes.push_back(sample.size);
     }
-    size_ += squares;
-    error_ += error_squares;
-    if (count < kShortestRow) return;
-    centred_size_ += squares - sum * sum / count;
-    centred_error_ += std::max(error_squares - errors * errors / count, 0.0);
+    std::ranges::sort(sizes);
+    const double heaviest = sizes.empty() ? 0 : sizes[(sizes.size() - 1) / 2] * kHeaviestSample * kHeaviestSample;
+    Squares all;
+    for (const Squares& sample : samples_) {
+      const double weight = sample.size > heaviest ? heaviest / sample.size : 1;
+      all.size += weight * sample.size;
+      all.error += weight * sample.error;
+      all.centred_size += weight * sample.centred_size;
+      all.centred_error += weight * sample.centred_error;
+    }
+    return all;
   }
 
-  double size_ = 0, error_ = 0, centred_size_ = 0, centred_error_ = 0;  // sums of squares
-  double count_ = 0, wrong_ = 0;                                        // of integers
+  std::vector<Squares> samples_;
+  double count_ = 0, wrong_ = 0;  // of integers
 };
 
 Batch switches_for(const std::vector<bool>& narrow) {
@@ -104,13 +132,20 @@ double Judge::error_on(size_t count, const Trial& trial, const Batch& switches) 
   return worst;
 }
 
-Outcome fit_budget(const Graph& graph, std::span<const Layer> layers, const Marking& marking, double budget,
+Outcome fit_budget(const Graph& graph, std::span<const Layer> layers, std::span<const Marking> markings, double budget,
                    const Judge& judge, const Bench& bench) {
   const size_t count = layers.size();
   Outcome outcome{std::vector(count, true)};
+  size_t worst = 0;
   const auto measure = [&] {
-    bench.report("measuring the error", 0, 1);
-    outcome.error = judge.error_of(Trial(mark_layers(graph, layers, marking, outcome.narrow), bench));
+    outcome.error = 0;
+    for (size_t i = 0; i < markings.size() && outcome.error <= budget; ++i) {
+      bench.report("measuring the error", i, markings.size());
+      const double error = judge.error_of(Trial(mark_layers(graph, layers, markings[i], outcome.narrow), bench));
+      if (error <= outcome.error) continue;
+      outcome.error = error;
+      worst = i;
+    }
     return outcome.error <= budget;
   };
   if (measure()) return outcome;
@@ -125,7 +160,7 @@ Outcome fit_budget(const Graph& graph, std::span<const Layer> layers, const Mark
   size_t too_few = 0, enough = count;
   {
     // One engine serves for every choice of layers, since building one takes far longer than running it.
-    const Trial switched(with_switches(graph, layers, marking), bench);
+    const Trial switched(with_switches(graph, layers, markings[worst]), bench);
     for (size_t layer = 0; layer < count; ++layer) {
       bench.report("measuring each layer", layer, count);
       std::vector<bool> alone(count);

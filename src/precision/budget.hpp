@@ -33,8 +33,8 @@ struct Outcome {
   double error = 0;
 };
 
-// The error may still be above the budget, where it is with no narrow layer at all.
-Outcome fit_budget(const Graph& graph, std::span<const Layer> layers, const Marking& marking, double budget,
+// The error is the largest of the markings'. It may still be above the budget, where it is with no narrow layer at all.
+Outcome fit_budget(const Graph& graph, std::span<const Layer> layers, std::span<const Marking> markings, double budget,
                    const Judge& judge, const Bench& bench);
 
 }  // namespace cupola::precision

@@ -28,6 +28,7 @@ std::vector<Layer> find_layers(const Graph& graph, WeightFormat format, bool wei
 struct Scales {
   std::vector<float> factors;  // none where they would all be 1
   float low = 0, high = 0;     // of the activation, after that
+  bool operator==(const Scales&) const = default;
 };
 
 constexpr float kLargestStoredFactor = 1024;  // that a cache may hold

@@ -245,6 +245,7 @@ class Lowering {
     }
     for (const Layer& layer : layers) recipe_.modules.push_back(layer.modules);
     const auto [scales, judged_scales] = scales_for(layers);
+    const Marking marking{report_.goal.format, scales, bench_.for_onnx};
     recipe_.scales = scales;
     recipe_.input_magnitudes =
         calibration_.empty() && cached_ ? cached_->input_magnitudes : input_magnitudes(calibration_);
@@ -256,14 +257,16 @@ class Lowering {
       }
       recipe_.outcome = cached_->outcome;
     } else if (!data_.empty()) {
-      recipe_.outcome = fit_budget(graph_, layers, {report_.goal.format, judged_scales, bench_.for_onnx},
-                                   report_.budget, judge(), bench_);
+      // The judged ranges show what new data loses at their ends, and the engine's own what their width costs.
+      std::vector<Marking> markings = {{report_.goal.format, judged_scales, bench_.for_onnx}};
+      if (scales != judged_scales) markings.push_back(marking);
+      recipe_.outcome = fit_budget(graph_, layers, markings, report_.budget, judge(), bench_);
     } else {
       fail(ErrorKind::InvalidArgument,
            "{} need example inputs, calibration data or a calibration cache, to measure what they cost",
            Goal{{}, report_.goal.format, true}.name());
     }
-    graph_ = mark_layers(graph_, layers, {report_.goal.format, scales, bench_.for_onnx}, recipe_.outcome.narrow);
+    graph_ = mark_layers(graph_, layers, marking, recipe_.outcome.narrow);
   }
 
   const Graph& original_;
