@@ -20,6 +20,7 @@ from cupola import (
     _detection,
     _eager,
     _encoders,
+    _fake_quantisers,
     _finite,
     _guards,
     _haste,
@@ -150,6 +151,7 @@ def _export(model: torch.nn.Module, examples: Examples, in_eval_mode: bool, kind
     model = _eager.replica(model, lambda tensor: tensor)
     if in_eval_mode:
         model.eval()
+    _fake_quantisers.freeze(model)
     inputs = examples.where(_traced_shape)
     shapes = _dynamic_shapes(examples, inputs, kind)
     _tie_shared_sizes(model, examples.tensor_specs)

@@ -1,7 +1,10 @@
 #include "runtime/engine.hpp"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <iterator>
+#include <set>
 
 #include "ir/error.hpp"
 #include "plan/constant_store.hpp"
@@ -30,11 +33,23 @@ Device device_for(const Settings& settings) {
 
 std::string key_of(const Step& step) { return hash_text(to_string(step.group)); }
 
+// An assertion on the weights alone fails here, as they are folded.
+Graph optimised(const Graph& lowered, const Target& target) {
+  try {
+    return optimise(lowered, target, make_evaluator(backend_for(kHost)));
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::IndexOutOfRange || lowered.assertions.empty()) throw;
+    const std::set<std::string> messages(lowered.assertions.begin(), lowered.assertions.end());
+    fail(error.kind(), "with these weights {}, or an assertion in the model fails: \"{}\"", error.what(),
+         fmt::join(messages, "\" or \""));
+  }
+}
+
 Schedule schedule_of(const Graph& lowered, FuseOptions options, const Target& target, const Progress& progress) {
   require_weights_unchanged(lowered);
   log_graph("the lowered graph", lowered);
   if (progress) progress("optimising", 0, 2);
-  const Graph graph = optimise(lowered, target, make_evaluator(backend_for(kHost)));
+  const Graph graph = optimised(lowered, target);
   log_graph("the optimised graph", graph);
   if (progress) progress("optimising", 1, 2);
   options.norm_cores = target.normalises_in_matmul;

@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
 from torch import nn
+from torch.ao import quantization
 
 import cupola
 from bench.precision import relative_error
 from bench.weights import randomise
-from cupola import ptq
+from cupola import _eager, ptq
 from cupola._job import Job
 
 INT8 = {"enabled_precisions": {torch.int8}}
@@ -172,6 +173,24 @@ def test_the_budget_sees_what_new_data_would_lose():
     assert report(cupola.compile(model, inputs=[x], **INT8, calibrator=growing))["raised"] == ["0"]
 
 
+@pytest.mark.parametrize("outliers", [[0], [3], [7], [0, 3]])
+def test_an_outlier_in_the_data_hides_no_error(outliers):
+    """Batch 0 only sets ranges, 3 is judged too, and 7 is kept for judging but passed over."""
+    model, data = chain(), list(torch.randn(40, 8, 32))
+    x = torch.randn(64, 32)
+    for batch in outliers:
+        data[batch][0] = 1000 * x[0]
+    fast = cupola.compile(model, inputs=[x], **INT8, calibrator=[torch.cat([each] * 8) for each in data], check=False)
+    assert relative_error(fast(x), model(x)) < 0.1
+
+
+def test_an_outlier_in_a_single_batch_hides_no_error():
+    model, x = chain(), torch.randn(32, 32)
+    data = torch.cat([1000 * x[:1], x[1:]])
+    fast = cupola.compile(model, inputs=[x], **INT8, calibrator=[data], check=False)
+    assert relative_error(fast(x), model(x)) < 0.1
+
+
 def test_an_offset_in_the_outputs_hides_no_error():
     model, x = nn.Sequential(Offset()).eval(), torch.randn(64, 32)
     model[0].linear.bias.data += 100
@@ -216,6 +235,43 @@ def test_a_model_keeps_its_own_scales(rounding, device):
     assert len(report(fast)["own_scales"]) > 0
     assert relative_error(fast(x).cpu(), model.cpu()(x.cpu())) < 1e-5
     assert narrow_products(cupola.compile(model, inputs=[x.cpu()], require_full_compilation=True)) == 0
+
+
+def prepared_for_training(version, device):
+    layers = [quantization.QuantStub(), nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 24, 3)]
+    model = nn.Sequential(*layers).train()
+    model.qconfig = quantization.get_default_qat_qconfig("x86", version)
+    return quantization.prepare_qat(model).to(device).eval(), torch.randn(2, 16, 9, 9, device=device)
+
+
+# Version 0 has plain fake quantisers, and 1 fused ones, which set no scale while they only observe.
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated", "ignore:Please use quant_min")
+@pytest.mark.parametrize("version", [0, 1])
+def test_a_model_from_quantisation_aware_training(version, device):
+    model, x = prepared_for_training(version, device)
+    model.apply(quantization.disable_fake_quant)(x)
+    model.apply(quantization.disable_observer)
+    settings = {"disable_tf32": True, "require_full_compilation": True}
+    unrounded = cupola.compile(model, inputs=[x], **settings)
+    model.apply(quantization.enable_fake_quant)
+    fast = cupola.compile(model, inputs=[x], **INT8, **settings)
+    assert narrow_products(fast) == 2
+    with _eager.without_tf32():
+        expected = model(x)
+    # A sum that lies midway between two steps may go to either.
+    shares = [((each(x) - expected).abs() < 1e-5).float().mean() for each in (fast, unrounded)]
+    assert shares[0] > 0.95 > 0.1 > shares[1]
+
+    with pytest.raises(cupola.CupolaError, match="switches of a fake quantiser"):
+        unrounded.refit(model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*deprecated", "ignore:Please use quant_min")
+def test_an_observer_that_is_still_on_is_named(capfd):
+    model, x = prepared_for_training(0, "cpu")
+    with pytest.raises(cupola.UnsupportedError):
+        cupola.compile(model, inputs=[x], **INT8)
+    assert "disable_observer" in capfd.readouterr().err
 
 
 def test_data_as_loaders_give_it():
