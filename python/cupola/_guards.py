@@ -70,9 +70,9 @@ def _length(value: Any, /) -> Any:
 def dynamic_lengths(model: torch.nn.Module) -> Iterator[None]:
     """Python's `len` gives a plain number, which would fix the size. The files that define the model get another."""
     kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    methods = [each for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)]
+    methods: list[Any] = [each for kind in kinds for each in vars(kind).values() if inspect.isfunction(each)]
     with contextlib.ExitStack() as stack:
-        for names in (getattr(inspect.unwrap(method), "__globals__", {}) for method in [model.forward, *methods]):
+        for names in (getattr(inspect.unwrap(method), "__globals__", {}) for method in (*methods, model.forward)):
             if "len" not in names and not names.get("__name__", "").startswith("torch."):
                 names["len"] = _length
                 stack.callback(names.pop, "len")

@@ -21,6 +21,7 @@ class Splitter {
         cut_(program_.loops.begin() + program_.outer, program_.loops.end() - (chunking.keeps_last_axis ? 1 : 0)),
         kept_(chunking.keeps_last_axis ? program_.loops.back() : 1),
         keeps_(chunking.keeps_last_axis),
+        repeats_(chunking.repeats_results ? kept_ : 1),
         chunk_(chunking.length),
         length_(element_count(cut_)),
         chunks_(ceil_div(length_, chunk_)) {}
@@ -95,6 +96,7 @@ class Splitter {
   }
 
   Expr outer_position() const { return dot(axes_of(outer_), dense_strides(outer_)); }
+  Expr result_position(int last_axis) const { return outer_position() * repeats_ + Expr::axis(last_axis, repeats_); }
   Expr chunk_axis() const { return Expr::axis(program_.outer, chunks_); }
   Expr kept_axis() const { return Expr::axis(program_.outer + 1, kept_); }
   Expr partial_position() const {
@@ -144,7 +146,7 @@ class Splitter {
         whole.args[0] = writer.apply(Op::Add, whole.args[0], moved);
       }
       const int result = writer.add(whole);
-      if (result_slots_.contains(i)) writer.store(result_slots_[i], outer_position(), result);
+      if (result_slots_.contains(i)) writer.store(result_slots_[i], result_position(program_.outer + 1), result);
       return result;
     };
     return rewritten(with_outer({chunks_, kept_}), program_.outer, Shape(program_.rank() - program_.outer), replace);
@@ -156,13 +158,14 @@ class Splitter {
     for (int i = static_cast<int>(code_.size()); i-- > 0;) {
       if (!needed[i] && !(code_[i].has_effect() && is_inner(i))) continue;
       if (!is_inner(i) && placements_[i].stage > 0) {
-        result_slots_[i] = add_slot(code_[i].type, element_count(outer_));
+        result_slots_[i] = add_slot(code_[i].type, element_count(outer_) * repeats_);
         continue;
       }
       for (const int operand : operands_of(code_[i])) needed[operand] = true;
     }
     const auto replace = [&](ProgramWriter& writer, int i, const Instruction& here) -> std::optional<int> {
-      if (result_slots_.contains(i)) return writer.load(result_slots_[i], here.type, outer_position());
+      if (result_slots_.contains(i))
+        return writer.load(result_slots_[i], here.type, result_position(program_.rank() - 1));
       return here.has_effect() && !is_inner(i) ? std::optional(-1) : std::nullopt;
     };
     const std::vector<Expr> axes = axes_of(program_.loops);
@@ -176,6 +179,7 @@ class Splitter {
   Shape outer_, cut_;  // the second are the inner axes that are cut into chunks
   Expr kept_;
   bool keeps_;
+  Expr repeats_;  // of each result
   int64_t chunk_;
   Expr length_, chunks_;
   std::map<int, int> partial_slots_, result_slots_;  // by instruction
@@ -183,6 +187,13 @@ class Splitter {
 };
 
 }  // namespace
+
+bool reduces_channel_groups(const Program& program) {
+  if (program.rank() < program.outer + 2) return false;
+  const std::vector<int> order = memory_order(program);
+  return order.back() == program.rank() - 1 && order.end()[-2] < program.outer &&
+         provably_less_equal(program.loops.back(), kWidestGroup);
+}
 
 std::optional<std::vector<Group>> split_reductions(const Group& group, const Chunking& chunking) {
   return Splitter(group, chunking).split();

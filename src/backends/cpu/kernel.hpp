@@ -62,6 +62,8 @@ std::shared_ptr<const CpuKernel> make_loop_kernel(const Group& group);
 std::unique_ptr<Job> make_loop_job(const Group& group, Sizes sizes);
 // Null unless it has no core, and its only work along the inner axes is to sum one load of F32.
 std::shared_ptr<const CpuKernel> make_column_sum_kernel(const Group& group);
+// Null unless it has no core, and `reduces_channel_groups`.
+std::shared_ptr<const CpuKernel> make_grouped_channels_kernel(const Group& group);
 // Null unless the program, which has no symbols, is a max pooling of contiguous channels of F32, I8 or U8.
 std::unique_ptr<Job> make_pooling_job(const Program& program, const std::vector<Slot>& slots);
 

@@ -94,6 +94,7 @@ class LoopKernel final : public CpuKernel {
 }  // namespace
 
 std::shared_ptr<const CpuKernel> make_loop_kernel(const Group& group) {
+  if (auto kernel = make_grouped_channels_kernel(group)) return kernel;
   if (auto kernel = make_column_sum_kernel(group)) return kernel;
   return std::make_shared<LoopKernel>(group);
 }

@@ -139,11 +139,8 @@ void add_chunk_tactics(const Problem& problem, std::vector<Tactic>& tactics) {
   const std::span loops(program.loops);
   const int64_t results = evaluate(element_count(loops.first(program.outer)), problem.hints);
   const int64_t length = evaluate(element_count(loops.subspan(program.outer)), problem.hints);
-  const std::vector<int> order = memory_order(program);
-  const bool ends_inside = order.back() >= program.outer;
-  const bool keeps_last_axis = ends_inside && program.rank() > program.outer + 1 && order.end()[-2] < program.outer &&
-                               order.back() == program.rank() - 1 && provably_less_equal(loops.back(), 128);
-  const bool along_memory = ends_inside && !keeps_last_axis;
+  const bool keeps_last_axis = reduces_channel_groups(program);
+  const bool along_memory = memory_order(program).back() >= program.outer && !keeps_last_axis;
   const int64_t enough_results = int64_t{problem.gpu.multiprocessors} * (along_memory ? 2 : 64);
   if (length < kLeastLength || results * length < kLeastElements || results >= enough_results) return;
 

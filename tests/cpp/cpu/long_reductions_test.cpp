@@ -44,6 +44,7 @@ TEST(LongReductions, AGroupNormKeepsItsDigitsInRaggedChunks) {
   Model m;
   m.output(group_norm(m, m.input(F32, {2, m.size({99, 0, 32}) + 1, 3, 10})));
   EXPECT_EQ(check_chunks(m, {16, true}), 1);
+  EXPECT_EQ(check_chunks(m, {16, true, true}), 1);
   EXPECT_EQ(check_chunks(m, {64, false}), 1);
 }
 
