@@ -37,7 +37,8 @@ def freeze(model: torch.nn.Module) -> None:
     if kinds is None:
         return
     fused = kinds.FusedMovingAvgObsFakeQuantize.forward
-    modules: list[Any] = [each for each in model.modules() if type(each).forward in (kinds.FakeQuantize.forward, fused)]
+    modules: list[Any] = [each for each in model.modules() if isinstance(each, kinds.FakeQuantize)]
+    modules = [each for each in modules if type(each).forward in (kinds.FakeQuantize.forward, fused)]
     if any(module.observer_enabled for module in modules):
         logging.log(
             logging.Level.Warning,

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kJudgedSamples = 32, kRankedSamples = 4;
 // The spread of fewer values says little.
 constexpr int64_t kShortestRow = 8;
-// In units of the median sample's norm. A larger sample counts as if it were this large, or it would hide the others.
+// In units of the median sample's norm. A much larger sample would hide the others' errors.
 constexpr double kHeaviestSample = 8;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -63,23 +63,22 @@ class Difference {
     }
   }
 
-  // Logits often share a large offset, which would hide any error in what tells them apart. So rows are also
-  // compared without their means, unless they hardly vary.
-  double error() const {
-    const auto ratio = [](double part, double whole) { return part == 0 ? 0 : part / whole; };
-    const Squares all = total();
-    const double centred = all.centred_size > 1e-6 * all.size ? ratio(all.centred_error, all.centred_size) : 0;
-    return std::max(ratio(wrong_, count_), std::sqrt(std::max(ratio(all.error, all.size), centred)));
-  }
+  double error() const { return std::max({ratio(wrong_, count_), error_up_to(kInfinity), error_up_to(heaviest())}); }
 
  private:
-  Squares total() const {
+  static double ratio(double part, double whole) { return part == 0 ? 0 : part / whole; }
+
+  double heaviest() const {
     std::vector<double> sizes;
     for (const Squares& sample : samples_) {
       if (sample.size > 0) sizes.push_back(sample.size);
     }
     std::ranges::sort(sizes);
-    const double heaviest = sizes.empty() ? 0 : sizes[(sizes.size() - 1) / 2] * kHeaviestSample * kHeaviestSample;
+    return sizes.empty() ? 0 : sizes[(sizes.size() - 1) / 2] * kHeaviestSample * kHeaviestSample;
+  }
+
+  // A sample with more than `heaviest` counts as if it had that much.
+  double error_up_to(double heaviest) const {
     Squares all;
     for (const Squares& sample : samples_) {
       const double weight = sample.size > heaviest ? heaviest / sample.size : 1;
@@ -88,7 +87,10 @@ class Difference {
       all.centred_size += weight * sample.centred_size;
       all.centred_error += weight * sample.centred_error;
     }
-    return all;
+    // Logits often share a large offset, which would hide any error in what tells them apart. So rows are also
+    // compared without their means, unless they hardly vary.
+    const double centred = all.centred_size > 1e-6 * all.size ? ratio(all.centred_error, all.centred_size) : 0;
+    return std::sqrt(std::max(ratio(all.error, all.size), centred));
   }
 
   std::vector<Squares> samples_;
