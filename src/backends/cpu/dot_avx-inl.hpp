@@ -19,7 +19,11 @@ struct AvxVectors {
   static Vector repeat(int32_t word) { return _mm256_set1_epi32(word); }
   static Vector flip_signs(Vector x) { return _mm256_xor_si256(x, _mm256_set1_epi8(-128)); }
   static Vector to_floats(Vector x) { return _mm256_castps_si256(_mm256_cvtepi32_ps(x)); }
-  static void prefetch(const void* at) { _mm_prefetch(static_cast<const char*>(at), _MM_HINT_T0); }
+  static HWY_INLINE void prefetch(const void* at) { _mm_prefetch(static_cast<const char*>(at), _MM_HINT_T0); }
+
+ private:
+  AvxVectors() = default;
+  friend Isa;
 };
 
 }  // namespace cupola::cpu

@@ -20,7 +20,7 @@ struct Avx512Vnni {
   static Vector flip_signs(Vector x) { return _mm512_xor_si512(x, _mm512_set1_epi8(-128)); }
   static Vector dot(Vector total, Vector x, Vector weights) { return _mm512_dpbusd_epi32(total, x, weights); }
   static Vector to_floats(Vector x) { return _mm512_castps_si512(_mm512_maskz_cvtepi32_ps(0xffff, x)); }
-  static void prefetch(const void* at) { _mm_prefetch(static_cast<const char*>(at), _MM_HINT_T0); }
+  static HWY_INLINE void prefetch(const void* at) { _mm_prefetch(static_cast<const char*>(at), _MM_HINT_T0); }
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ struct WeightCursor {
 };
 
 // `Isa` has Vector, kLanes, kPanelVectors and kTakesUnsigned, and the functions that are used below. The tile's runs
-// and panel hold four bytes in the place of each float.
+// and panel hold four bytes in the place of each float. GCC drops a call of `prefetch` unless it is forced inline.
 template <class Isa>
 struct DotSteps {
   using Vector = typename Isa::Vector;
