@@ -133,6 +133,9 @@ def _supervise(folder: Path, options: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         print("Interrupted.")
     finally:
+        # A second interrupt, such as `timeout` sends, would leave the other workers running.
+        for interrupt in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(interrupt, signal.SIG_IGN)
         for worker in running.values():
             _end(worker)
 
