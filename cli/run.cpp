@@ -25,7 +25,7 @@ class Inputs {
 
   // Each argument is a file, or "name=file". Tensors with no name fill the inputs that are left, in order.
   void read(const std::vector<std::string>& arguments) {
-    std::vector<HostTensor> unnamed;
+    std::vector<Unnamed> unnamed;
     for (const std::string& argument : arguments) {
       const size_t equals = argument.find('=');
       std::error_code ignored;
@@ -35,13 +35,13 @@ class Inputs {
       for (HostTensor& tensor : tensors) {
         if (named) tensor.name = argument.substr(0, equals);
         if (!named && tensors.size() == 1 && !find(tensor.name)) {
-          unnamed.push_back(std::move(tensor));
+          unnamed.push_back({argument, std::move(tensor)});
         } else {
           put(index_of(tensor.name), tensor);
         }
       }
     }
-    for (const HostTensor& tensor : unnamed) put(index_of(""), tensor);
+    put_in_order(unnamed);
   }
 
   // Floats are normally distributed. Integers are 0 or 1, which suits both indices and masks.
@@ -92,6 +92,32 @@ class Inputs {
     Tensor tensor;
     std::vector<int64_t> strides;
   };
+
+  struct Unnamed {
+    std::string file;
+    HostTensor tensor;
+  };
+
+  // The engine has keyword inputs in the order of its examples, which need not be forward's. Two inputs of one type
+  // and shape that changed places would give a wrong result and no error.
+  void put_in_order(const std::vector<Unnamed>& unnamed) {
+    std::vector<size_t> places;
+    for (const Unnamed& each : unnamed) put(places.emplace_back(index_of("")), each.tensor);
+    std::string told;
+    for (size_t i = 0; i < unnamed.size(); ++i) {
+      const std::string& file = unnamed[i].file;
+      const std::optional<size_t> namesake = find(to_utf8(path_from_utf8(file).stem()));
+      if (namesake && *namesake != places[i] && std::ranges::count(places, *namesake) > 0) {
+        fail(
+            "'{}' is named after input '{}', but its place is that of '{}'; the engine takes ({}). Give it as "
+            "name=file",
+            file, ports_[*namesake].name, ports_[places[i]].name, names());
+      }
+      if (namesake != places[i]) told += fmt::format(" {}={}", ports_[places[i]].name, file);
+    }
+    if (unnamed.size() > 1 && !told.empty())
+      cupola_log(CUPOLA_LOG_WARNING, ("files with no name were taken in order, as" + printable(told)).c_str());
+  }
 
   std::string names() const {
     std::string text;

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import cupola
 from binaries import BUILD, SOURCE, execute, export
 from cupola.accuracy import assert_matches
 from small_models import convnet, mlp, module_of
@@ -104,6 +105,23 @@ def test_safetensors_and_named_files_are_matched_by_name(difference, device, fol
         report(*run, "--input", *inputs)
         results = safetensors.torch.load((folder / "out.safetensors").read_bytes())
         assert torch.equal(results["less"], a - b) and torch.equal(results["mask"], a > b)
+
+
+def test_files_in_another_order_than_the_engines_inputs_do_not_pass_unseen(folder):
+    model, a, b = module_of(lambda a, b: a - b), torch.randn(3), torch.randn(3)
+    cupola.save(cupola.compile(model, kwarg_inputs={"b": b, "a": a}), folder / "keywords.cupola")
+    for name, tensor in {"a": a, "b": b, "first": a, "second": b}.items():
+        np.save(folder / f"{name}.npy", tensor.numpy())
+    run = ["run", folder / "keywords.cupola", "--backend", "cpu", "--output", folder / "out", "--input"]
+
+    message = refusal(*run, folder / "a.npy", folder / "b.npy")
+    assert "is named after input 'a', but its place is that of 'b'" in message and not (folder / "out").exists()
+    assert not execute(COMMAND, *run, folder / "b.npy", folder / "a.npy").stderr
+    assert np.array_equal(np.load(folder / "out" / "0.npy"), a - b)
+    told = execute(COMMAND, *run, folder / "first.npy", folder / "second.npy").stderr
+    assert f"b={folder / 'first.npy'} a={folder / 'second.npy'}" in told
+    execute(COMMAND, *run, f"a={folder / 'a.npy'}", folder / "a.npy")
+    assert not np.load(folder / "out" / "0.npy").any()
 
 
 def test_scalars_empty_arrays_large_integers_and_bfloat16_pass_through_npy(device, folder):
