@@ -20,6 +20,17 @@ __all__ = ["WithStaticCache", "compile", "greedy"]
 _USUAL_PROMPT = 128
 
 
+def _cache_of_one_token(model: Any) -> Any:
+    try:
+        with torch.no_grad():
+            return model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=True).past_key_values
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"a {type(model).__name__} is no Hugging Face causal language model ({error}). "
+            "Of an encoder-decoder, give model.get_encoder() to cupola.compile"
+        ) from error
+
+
 class WithStaticCache(ModelView):
     """A model with a cache of `max_length` tokens in buffers. Its weights keep their names."""
 
@@ -30,8 +41,7 @@ class WithStaticCache(ModelView):
         vars(self).update(
             _buffers=dict(self._buffers), _non_persistent_buffers_set=set(self._non_persistent_buffers_set)
         )
-        with torch.no_grad():
-            cache = model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=True).past_key_values
+        cache = _cache_of_one_token(model)
         kinds = {type(layer).__name__ for layer in getattr(cache, "layers", [None])}
         if not kinds <= {"DynamicLayer", "DynamicSlidingWindowLayer"}:
             raise UnsupportedError(
@@ -71,13 +81,14 @@ def compile(model: Any, max_length: int, batch_size: int = 1, **settings: Any) -
     """Gives a module with `prefill` and `decode`, as WithStaticCache has them. The model is left unchanged."""
     if max_length < 4 or batch_size < 1:
         raise InvalidArgumentError(f"max_length is at least 4 and batch_size 1, but got {max_length} and {batch_size}")
+    cached = WithStaticCache(model, max_length, batch_size)
     low, best, high = ((batch_size, count) for count in (2, min(_USUAL_PROMPT, max_length // 2), max_length))
     domain = (0, model.get_input_embeddings().num_embeddings)
     methods = {
         "decode": [Input((batch_size, 1), dtype=torch.int64, tensor_domain=domain)],
         "prefill": [Input(min_shape=low, opt_shape=best, max_shape=high, dtype=torch.int64, tensor_domain=domain)],
     }
-    return compile_methods(WithStaticCache(model, max_length, batch_size), methods, **settings)
+    return compile_methods(cached, methods, **settings)
 
 
 def greedy(

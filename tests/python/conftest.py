@@ -19,7 +19,7 @@ def device(request):
 def pytest_addoption(parser):
     parser.addoption("--random-graphs", type=int, default=80, help="how many random graphs to compare with eager")
     parser.addoption("--random-seed", type=int, default=0, help="the seed of the first random graph")
-    parser.addoption("--endurance", action="store_true", help="make 100,000 calls and 50 compiles, and generate text")
+    parser.addoption("--endurance", action="store_true", help="make 100,000 calls and 50 compiles, and more on a GPU")
 
 
 def pytest_runtest_setup(item):

@@ -275,7 +275,7 @@ def test_greedy_generation_gives_eagers_tokens(device, family, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_generates_eagers_text_with_a_pretrained_model(device, request):
-    if not request.config.getoption("--endurance"):
+    if device != "cpu" and not request.config.getoption("--endurance"):
         pytest.skip("needs --endurance")
     model = local_copy("SmolLM2-135M-Instruct") or "HuggingFaceTB/SmolLM2-135M-Instruct"
     example = SOURCE / "examples" / "generate.py"
@@ -283,6 +283,13 @@ def test_the_example_generates_eagers_text_with_a_pretrained_model(device, reque
         sys.executable, example, "--model", model, "--device", device, "--tokens", "30", "--compare"
     ).stdout
     assert "blue" in printed and "gives the same tokens" in printed
+
+
+def test_generation_refuses_what_is_no_causal_language_model():
+    config = transformers.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    for model in (transformers.T5ForConditionalGeneration(config), torch.nn.Linear(2, 2)):
+        with pytest.raises(cupola.UnsupportedError, match=f"{type(model).__name__} is no .* causal language model"):
+            cupola.generation.compile(model.eval(), max_length=8)
 
 
 def test_a_bad_token_leaves_a_sequence_as_it_was():
