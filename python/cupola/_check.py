@@ -20,6 +20,7 @@ from cupola import (
     _native,
     _settings,
     accuracy,
+    logging,
 )
 from cupola._errors import AccuracyError, CupolaError, IndexOutOfRangeError, InvalidArgumentError, UnsupportedError
 from cupola._examples import Examples
@@ -160,6 +161,7 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
     engine = compiled._engine
     model: Callable[..., Any] = job.program.module() if job.model is None else job.model
     corners: Sequence[Shapes] = [*_shapes(job, engine), *(shapes for shapes, _ in job.branches.exports)]
+    given, reports = job, _lowered(job, engine)
     if job.data.is_calibration:
         job = dataclasses.replace(job, examples=job.data.as_examples(job.examples, 0))
     if job.model is not None:
@@ -168,9 +170,11 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
         except RuntimeError:
             _require_model_to_take(job, model, job.examples.at(corners[0]))
             raise
-    if _check_lowered.is_quantised(reports := _lowered(job, engine)):
-        if _check_lowered.needs_real_data(reports) and not job.data.is_calibration:
-            return  # the cache holds the error that was measured, and the examples need not be like its data
+    if _check_lowered.needs_real_data(reports):
+        _warn_unless_calibrated_for_examples(given, compiled, model)
+        if not job.data.is_calibration:
+            return  # the cache holds the error that was measured
+    if _check_lowered.is_quantised(reports):
         corners = corners[:1]  # the budget says nothing of data that is cut or repeated to other sizes
     for index, shapes in enumerate(corners):
         if shapes in corners[:index] or _refusal(engine, shapes) is not None:
@@ -184,6 +188,27 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
             if index == 0 or any(job.declared()):
                 _require_model_to_take(job, model, job.examples.at(shapes))
                 raise
+
+
+def _warn_unless_calibrated_for_examples(job: Job, compiled: CompiledModule, model: Callable[..., Any]) -> None:
+    """The budget is measured on the calibration data alone. This is no error, since examples are often made up."""
+    if any(isinstance(leaf, Input) for leaf in job.examples.leaves):
+        return
+    engine, inputs = compiled._engine, job.examples.where(lambda spec: spec.opt_shape)
+    try:
+        # The engine goes first, since an index out of range in eager would end all work on the GPU.
+        actual = _call(compiled, engine, inputs, job.examples.device)
+    except IndexOutOfRangeError as error:
+        engine.reset_state()
+        problem: str | None = f"the engine fails ({error})"
+    else:
+        problem = accuracy.compare(actual, _baseline(job, engine, model, inputs)).problem
+    if problem is not None:
+        logging.log(
+            logging.Level.Warning,
+            f"on the example inputs, {problem}. The accuracy budget holds only for inputs like the calibration data: "
+            "unless these examples are made up, calibrate with more samples like them",
+        )
 
 
 def _require_model_to_take(job: Job, model: Callable[..., Any], inputs: _eager.Inputs) -> None:

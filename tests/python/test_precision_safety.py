@@ -111,6 +111,27 @@ def test_data_that_is_unlike_the_example_gets_a_warning(scale, warns, capfd):
     assert ("prepare both in the same way" in capfd.readouterr().err) == warns
 
 
+@pytest.mark.parametrize("from_cache", [False, True])
+def test_an_example_that_the_calibration_data_does_not_cover_gets_a_warning(from_cache, tmp_path, capfd):
+    model, x, cache = chain(1), torch.randn(64, 32), tmp_path / "cache"
+    # The same magnitude, but with no negative value in the range.
+    data = x.abs()
+    cupola.compile(model, inputs=[data], **INT8, calibrator=[data], calibration_cache_file=cache)
+    settings = INT8 | {"calibrator": ptq.CacheCalibrator(cache) if from_cache else [data]}
+    cupola.compile(model, inputs=[cupola.Input(x.shape)], **settings)
+    assert "on the example inputs" not in capfd.readouterr().err
+    fast = cupola.compile(model, inputs=[x], **settings)
+    assert relative_error(fast(x), model(x)) > 2 * report(fast)["budget"]
+    assert "calibrate with more samples like them" in capfd.readouterr().err
+
+
+def test_an_example_that_a_calibrated_engine_refuses_gets_a_warning(capfd):
+    model, x = chain(1), torch.randn(64, 32)
+    fast = cupola.compile(model, inputs=[torch.full_like(x, torch.nan)], **INT8, calibrator=[x])
+    assert "on the example inputs, the engine fails" in capfd.readouterr().err
+    assert relative_error(fast(x), model(x)) < report(fast)["budget"]
+
+
 def test_a_request_that_lowers_nothing_gets_a_warning(tmp_path, capfd):
     x = torch.randn(4, 32)
     cupola.compile(chain(1), inputs=[x], calibrator=ptq.CacheCalibrator(tmp_path / "cache"))
