@@ -31,6 +31,12 @@ def test_a_recurrent_layer_takes_any_length_and_batch(device, name, tmp_path):
         assert_matches(fast, model, torch.randn(*shape, 5, device=device))
 
 
+@pytest.mark.parametrize("batch", [1, 7, 300])
+def test_a_recurrent_layer_whose_weights_overflow_the_cpus_cache(batch):
+    model, x = nn.GRU(5, 1000).eval(), torch.randn(5, batch, 5)
+    assert_matches(cupola.compile(model, inputs=[x], check=False, require_full_compilation=True), model, x)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 @pytest.mark.parametrize("batch", [(), (3,)], ids=["unbatched", "batched"])
 def test_an_lstm_goes_on_from_the_state_that_it_returned(device, dtype, batch):

@@ -5,6 +5,7 @@
 #include <limits>
 #include <map>
 #include <new>
+#include <utility>
 
 #include "backends/cpu/kernel.hpp"
 #include "backends/cpu/onednn_product.hpp"
@@ -43,14 +44,15 @@ class PlainKernel final : public CpuKernel {
 // What the jobs of one queue share.
 class Executor {
  public:
-  void run(const Job& job, void* const* slots, void* workspace, const void* next_weights = nullptr) {
+  void run(const Job& job, void* const* slots, void* workspace, const void* next_weights = nullptr,
+           bool backwards = false) {
     if (const auto bytes = static_cast<size_t>(round_up(static_cast<int64_t>(job.scratch_bytes()), 256));
         bytes > scratch_stride_) {
       scratch_ = allocate_aligned(bytes * thread_count());
       scratch_stride_ = bytes;
     }
     job.run({slots, static_cast<std::byte*>(workspace), static_cast<std::byte*>(scratch_.get()), scratch_stride_,
-             &index_error_, next_weights});
+             &index_error_, next_weights, backwards});
   }
   bool take_index_error() { return index_error_.exchange(false); }
 
@@ -72,10 +74,15 @@ class CpuSequence final : public Sequence {
   }
 
   void run(std::span<const Launch> launches, Stream /*stream*/) override {
+    const auto weights_of = [&](size_t i) -> const void* {
+      const int slot = i < jobs_.size() ? jobs_[i]->weights_slot() : -1;
+      return slot < 0 ? nullptr : launches[i].slots[slot];
+    };
+    const void* last_read = nullptr;
+    bool backwards = false;
     for (size_t i = 0; i < jobs_.size(); ++i) {
-      const int next = i + 1 < jobs_.size() ? jobs_[i + 1]->weights_slot() : -1;
-      executor_->run(*jobs_[i], launches[i].slots.data(), launches[i].workspace,
-                     next < 0 ? nullptr : launches[i + 1].slots[next]);
+      if (const void* weights = weights_of(i)) backwards = std::exchange(last_read, weights) == weights && !backwards;
+      executor_->run(*jobs_[i], launches[i].slots.data(), launches[i].workspace, weights_of(i + 1), backwards);
     }
   }
 

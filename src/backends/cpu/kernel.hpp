@@ -17,6 +17,7 @@ struct Call {
   size_t scratch_stride;
   std::atomic<bool>* index_error;
   const void* next_weights = nullptr;  // those of the job that follows, which this one may prefetch
+  bool backwards = false;              // its weights were just read from the front, so their end is still in cache
 
   std::byte* scratch_of(int thread) const { return scratch + thread * scratch_stride; }
 };

@@ -1,6 +1,7 @@
 // Runs a Product on the microkernels, a block at a time, and its epilogue on each strip while that is in cache.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "backends/cpu/epilogue.hpp"
 #include "backends/cpu/narrow_product.hpp"
@@ -12,6 +13,8 @@ namespace {
 
 // A block of weights is used from the second-level cache while the next one arrives there.
 constexpr int64_t kWeightBlockFloats = 48 * 1024;
+// So many stay there whole from one trip of a loop to the next.
+constexpr int64_t kCachedWeightFloats = 4 * kWeightBlockFloats;
 // It alone decides the order of each sum, so results do not depend on the number of threads.
 constexpr int64_t kDepthBlock = 768;
 constexpr int64_t kMostBlockRows = 48 * kTileRows;
@@ -63,6 +66,12 @@ bool has_few_rows(const Product& product) {
          product.depth >= kLeastDepth && product.weights.dtype == DType::F32 && product.weights.strides[2] == 1;
 }
 
+// Reverses each thread's share of `count` items, so that an item stays with its thread.
+int64_t mirrored_in_share(int64_t item, int64_t count) {
+  const int64_t threads = thread_count(), owner = item * threads / count;
+  return divide_up(count * owner, threads) + divide_up(count * (owner + 1), threads) - 1 - item;
+}
+
 class ProductJob final : public Job {
  public:
   ProductJob(const ProductForm& form, const Group& group, Sizes sizes, bool prepacked)
@@ -104,11 +113,16 @@ class ProductJob final : public Job {
     const auto* weights = static_cast<const float*>(call.slots[product_.weights.slot]);
     const int64_t blocks = product_.parts * row_blocks_ * column_blocks_;
     const int64_t cost = std::max(block_rows_, kRowsPerRead) * block_columns_ * (taps_ * product_.depth + 32) / 16;
+    const bool backwards =
+        call.backwards && taps_ * product_.depth * product_.columns > kCachedWeightFloats * thread_count();
+    const auto block_at = [&](int64_t turn) { return backwards ? mirrored_in_share(turn, blocks) : turn; };
     parallel_runs(blocks, cost, [&](int64_t first, int64_t last, int thread) {
-      for (int64_t block = first; block < last; ++block) {
-        // A block to the right of the one before has the same runs.
-        const bool find_runs = block == first || block % (inner_parts_ * column_blocks_) == 0;
-        run_block(call, call.scratch_of(thread), input, weights, block, find_runs);
+      // Blocks that lie side by side have the same runs.
+      int64_t found = -1;
+      for (int64_t turn = first; turn < last; ++turn) {
+        const int64_t block = block_at(turn), line = block / (inner_parts_ * column_blocks_);
+        run_block(call, call.scratch_of(thread), input, weights, block, block_at((turn + 1) % blocks),
+                  std::exchange(found, line) != line);
       }
     });
   }
@@ -218,9 +232,8 @@ class ProductJob final : public Job {
   }
 
   void run_block(const Call& call, std::byte* scratch, const float* input, const float* weights, int64_t block,
-                 bool find_runs) const {
+                 int64_t next_block, bool find_runs) const {
     const Place at = place_of(block);
-    const int64_t next_block = (block + 1) % (product_.parts * row_blocks_ * column_blocks_);
     const Place next = place_of(next_block);
     auto* runs = reinterpret_cast<const float**>(scratch + runs_offset_);
     auto* totals = reinterpret_cast<float*>(scratch + totals_offset_);
