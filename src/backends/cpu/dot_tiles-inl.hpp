@@ -75,8 +75,18 @@ class DotTiles {
     const int64_t depth = tile.depth;
     for (int64_t tap = 0; tap < tile.taps; ++tap) {
       const float* runs[kRows];
+      // Flipped zeros count, since the sums start from what makes up for them.
+      bool is_padding = !kFlips;
       HWY_UNROLL(8)
-      for (int r = 0; r < kRows; ++r) runs[r] = tile.runs[r * tile.runs_stride + tap] + tile.run_offset;
+      for (int r = 0; r < kRows; ++r) {
+        const float* run = tile.runs[r * tile.runs_stride + tap];
+        is_padding = is_padding && run == tile.padding;
+        runs[r] = run + tile.run_offset;
+      }
+      if (HWY_UNLIKELY(is_padding)) {
+        weights.panel += depth * kVectors * Isa::kLanes;
+        continue;
+      }
       Steps::template add<kFlips>(totals, runs, 0, depth, weights);
     }
     HWY_UNROLL(8)
