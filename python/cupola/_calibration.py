@@ -64,9 +64,13 @@ class Data:
             return data
         if not lowers_precision(settings):
             return cls()
-        data = cls([_on_host(_eager.tensors_in(examples.where(lambda spec: spec.opt_shape)))])
+        data = cls.of(examples)
         data.give_to(settings)
         return data
+
+    @classmethod
+    def of(cls, examples: Examples, is_calibration: bool = False) -> "Data":
+        return cls([_on_host(_eager.tensors_in(examples.where(lambda spec: spec.opt_shape)))], is_calibration)
 
     @classmethod
     def load(cls, loader: Any, settings: _native.Settings, arguments: Mapping[str, pytree.TreeSpec]) -> "Data":
@@ -95,8 +99,7 @@ class Data:
         """The error is measured on the data alone, so nothing else would show that it was not normalised."""
         given = [leaf for leaf, spec in zip(examples.leaves, examples.specs, strict=True) if spec]
         for position, (example, *seen) in enumerate(zip(given, *self.batches, strict=False)):
-            has_values = type(example) is torch.Tensor and not example.is_meta
-            if not has_values or not all(x.is_floating_point() for x in (example, *seen)):
+            if not examples.is_given(example) or not all(x.is_floating_point() for x in (example, *seen)):
                 continue
             ours, theirs = _magnitude(example), max(map(_magnitude, seen))
             if ours > 0 and theirs > 0 and max(ours / theirs, theirs / ours) > _UNLIKE:

@@ -154,7 +154,8 @@ def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Input
 
 
 def _lowered(job: Job, engine: _native.Engine) -> list[dict[str, Any]]:
-    return _check_lowered.reports_of(engine) if _calibration.lowers_precision(job.settings) else []
+    may_be = job.data.is_calibration or _calibration.lowers_precision(job.settings)
+    return _check_lowered.reports_of(engine) if may_be else []
 
 
 def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> None:
@@ -192,17 +193,23 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
 
 def _warn_unless_calibrated_for_examples(job: Job, compiled: CompiledModule, model: Callable[..., Any]) -> None:
     """The budget is measured on the calibration data alone. This is no error, since examples are often made up."""
-    if any(isinstance(leaf, Input) for leaf in job.examples.leaves):
+    engine, examples = compiled._engine, job.examples
+    tensors = [leaf for leaf, spec in zip(examples.leaves, examples.specs, strict=True) if spec]
+    # In a partly compiled model PyTorch would meet them first, and a bad index there ends all work on the GPU.
+    if not isinstance(engine, _native.Engine) or not all(map(examples.is_given, tensors)):
         return
-    engine, inputs = compiled._engine, job.examples.where(lambda spec: spec.opt_shape)
+    inputs = examples.where(lambda spec: spec.opt_shape)
     try:
-        # The engine goes first, since an index out of range in eager would end all work on the GPU.
-        actual = _call(compiled, engine, inputs, job.examples.device)
+        actual = _call(compiled, engine, inputs, examples.device)
     except IndexOutOfRangeError as error:
         engine.reset_state()
         problem: str | None = f"the engine fails ({error})"
     else:
-        problem = accuracy.compare(actual, _baseline(job, engine, model, inputs)).problem
+        try:
+            expected = _baseline(job, engine, model, inputs)
+        except Exception:
+            return
+        problem = accuracy.compare(actual, expected).problem
     if problem is not None:
         logging.log(
             logging.Level.Warning,

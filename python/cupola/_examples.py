@@ -60,6 +60,7 @@ class Examples:
     specs: list[Input | None]
     device: torch.device
     on_host: frozenset[int] = frozenset()  # positions among the tensors, of those that stay on the CPU
+    are_stand_ins: bool = False  # for an export that came with no examples
 
     @classmethod
     def of(cls, given: Inputs, device: torch.device, default_types: Sequence[torch.dtype]) -> "Examples":
@@ -83,6 +84,10 @@ class Examples:
     @property
     def tensor_specs(self) -> list[Input]:
         return [spec for spec in self.specs if spec is not None]
+
+    def is_given(self, leaf: Any) -> bool:
+        """Whether a leaf is a tensor with values from the user."""
+        return type(leaf) is torch.Tensor and not leaf.is_meta and not self.are_stand_ins
 
     def advice(self, error: Exception) -> str:
         """For the usual slips, to follow the message of a model that failed on these."""

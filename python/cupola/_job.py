@@ -102,6 +102,7 @@ def _examples_for_export(program: ExportedProgram, given: _eager.Inputs | None) 
     placeholders = program.graph.find_nodes(op="placeholder")
     user_input = torch.export.graph_signature.InputKind.USER_INPUT
     traced = [node.meta.get("val") for node, kind in zip(placeholders, kinds, strict=True) if kind == user_input]
+    are_stand_ins = not (given or program.example_inputs)
     given = given or program.example_inputs or structure.unflatten(list(map(_stand_in, traced)))
     try:
         given = structure.unflatten(structure.flatten_up_to(given))
@@ -116,7 +117,7 @@ def _examples_for_export(program: ExportedProgram, given: _eager.Inputs | None) 
     tensors = [*_capture.weights_of(program).values(), *_eager.tensors_in(traced)]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     examples = Examples.of(given, device, [getattr(value, "dtype", torch.float32) for value in traced])
-    return dataclasses.replace(examples, on_host=_host_inputs.of(program))
+    return dataclasses.replace(examples, on_host=_host_inputs.of(program), are_stand_ins=are_stand_ins)
 
 
 def _stand_in(traced: Any) -> Any:

@@ -1,5 +1,6 @@
 """The two halves of cupola.compile, and the backend for torch.compile."""
 
+import dataclasses
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _check, _compile, _examples, _torch_compile, _weights
+from cupola import _calibration, _check, _check_lowered, _compile, _examples, _torch_compile, _weights
 from cupola._errors import InvalidArgumentError, UnavailableError
 from cupola._job import Job
 from cupola._module import CompiledModule
@@ -67,6 +68,9 @@ def refit_module_weights(
     if verify_output:
         with Progress() as progress:
             job = Job.of(new_weight_module, _examples.gather(None, arg_inputs, kwarg_inputs), {})
+            if _check_lowered.reports_of(engine):
+                # Its calibration data is gone, so it answers for its budget on these inputs.
+                job = dataclasses.replace(job, data=_calibration.Data.of(job.examples, is_calibration=True))
             _check.check_results(job, refitted, progress)
     if not in_place:
         return refitted

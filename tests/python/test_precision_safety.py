@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import cupola
 from bench.precision import relative_error
@@ -130,6 +131,37 @@ def test_an_example_that_a_calibrated_engine_refuses_gets_a_warning(capfd):
     fast = cupola.compile(model, inputs=[torch.full_like(x, torch.nan)], **INT8, calibrator=[x])
     assert "on the example inputs, the engine fails" in capfd.readouterr().err
     assert relative_error(fast(x), model(x)) < report(fast)["budget"]
+
+
+def test_made_up_examples_do_not_stop_a_calibrated_compile(capfd):
+    class Choosy(nn.Sequential):
+        def forward(self, x):
+            if not torch.compiler.is_exporting() and x.min() < 0:
+                raise ValueError("negative")
+            return super().forward(x)
+
+    model, x = Choosy(*chain(1)).eval(), torch.randn(64, 32)
+    data = x.abs() / 100
+    program = torch.export.export(model, (x,))
+    program.example_inputs = None
+    with FakeTensorMode():
+        fake = torch.empty(64, 32)
+    for source, inputs in [(program, None), (program, [x.to("meta")]), (model, [fake]), (model, [x / 100])]:
+        fast = cupola.compile(source, inputs=inputs, **INT8, calibrator=[data])
+        assert relative_error(fast(data), model(data)) < report(fast)["budget"]
+    assert "example" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("precision", [torch.half, torch.int8], ids=["fp16", "int8"])
+def test_a_refit_is_verified_to_the_bound_of_its_precision(precision):
+    model, x = chain(1), torch.randn(64, 32)
+    fast = cupola.compile(model, inputs=[x], enabled_precisions={precision}, calibrator=[x])
+    same = cupola.dynamo.refit_module_weights(fast, torch.export.export(model, (x,)), verify_output=True)
+    assert torch.equal(same(x), fast(x))
+    with pytest.raises(cupola.AccuracyError):
+        cupola.dynamo.refit_module_weights(
+            fast, torch.export.export(model.append(nn.Tanhshrink()), (x,)), verify_output=True
+        )
 
 
 def test_a_request_that_lowers_nothing_gets_a_warning(tmp_path, capfd):
