@@ -96,9 +96,8 @@ class Data:
         return cls(batches, True)
 
     def warn_if_unlike(self, examples: Examples) -> None:
-        """The error is measured on the data alone, so nothing else would show that it was not normalised."""
-        given = [leaf for leaf, spec in zip(examples.leaves, examples.specs, strict=True) if spec]
-        for position, (example, *seen) in enumerate(zip(given, *self.batches, strict=False)):
+        """The budget is measured on the data alone, and so cannot show that it was not normalised."""
+        for position, (example, *seen) in enumerate(zip(examples.tensor_leaves, *self.batches, strict=False)):
             if not examples.is_given(example) or not all(x.is_floating_point() for x in (example, *seen)):
                 continue
             ours, theirs = _magnitude(example), max(map(_magnitude, seen))

@@ -194,9 +194,8 @@ def check_results(job: Job, compiled: CompiledModule, progress: Progress) -> Non
 def _warn_unless_calibrated_for_examples(job: Job, compiled: CompiledModule, model: Callable[..., Any]) -> None:
     """The budget is measured on the calibration data alone. This is no error, since examples are often made up."""
     engine, examples = compiled._engine, job.examples
-    tensors = [leaf for leaf, spec in zip(examples.leaves, examples.specs, strict=True) if spec]
     # In a partly compiled model PyTorch would meet them first, and a bad index there ends all work on the GPU.
-    if not isinstance(engine, _native.Engine) or not all(map(examples.is_given, tensors)):
+    if not isinstance(engine, _native.Engine) or not all(map(examples.is_given, examples.tensor_leaves)):
         return
     inputs = examples.where(lambda spec: spec.opt_shape)
     try:
@@ -208,7 +207,7 @@ def _warn_unless_calibrated_for_examples(job: Job, compiled: CompiledModule, mod
         try:
             expected = _baseline(job, engine, model, inputs)
         except Exception:
-            return
+            return  # the model refuses them, so they were made up
         problem = accuracy.compare(actual, expected).problem
     if problem is not None:
         logging.log(

@@ -85,6 +85,10 @@ class Examples:
     def tensor_specs(self) -> list[Input]:
         return [spec for spec in self.specs if spec is not None]
 
+    @property
+    def tensor_leaves(self) -> list[Any]:
+        return [leaf for leaf, spec in zip(self.leaves, self.specs, strict=True) if spec is not None]
+
     def is_given(self, leaf: Any) -> bool:
         """Whether a leaf is a tensor with values from the user."""
         return type(leaf) is torch.Tensor and not leaf.is_meta and not self.are_stand_ins

@@ -58,8 +58,8 @@ class Job:
 
     def declared(self) -> list[Input | None]:
         """For each tensor input, the sizes to build for. An export keeps its own unless an Input narrows them."""
-        pairs = zip(self.examples.leaves, self.examples.specs, strict=True)
-        return [spec if self.model is not None or isinstance(leaf, Input) else None for leaf, spec in pairs if spec]
+        pairs = zip(self.examples.tensor_leaves, self.examples.tensor_specs, strict=True)
+        return [spec if self.model is not None or isinstance(leaf, Input) else None for leaf, spec in pairs]
 
     def native(self, document: dict[str, Any] | None = None, sibling: _native.Program | None = None) -> _native.Program:
         """The program as the core holds it. `document` stands in for the export's own JSON.

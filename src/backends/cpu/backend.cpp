@@ -46,13 +46,13 @@ class Executor {
  public:
   void run(const Job& job, void* const* slots, void* workspace, const void* next_weights = nullptr,
            bool backwards = false) {
-    if (job.scratch_bytes() > scratch_bytes_) {
-      // A page apart, or each core's prefetcher would take the lines that its neighbour is writing.
-      constexpr int64_t kPage = 4096;
-      const auto bytes = static_cast<size_t>(round_up(static_cast<int64_t>(job.scratch_bytes()), kPage));
-      scratch_ = allocate_aligned((bytes + kPage) * thread_count());
-      scratch_bytes_ = bytes;
-      scratch_stride_ = bytes + kPage;
+    // A page apart, or each core's prefetcher would take the lines that its neighbour is writing.
+    constexpr int64_t kPage = 4096;
+    const auto bytes = static_cast<int64_t>(job.scratch_bytes());
+    if (const auto stride = static_cast<size_t>(round_up(bytes, kPage) + kPage);
+        bytes > 0 && stride > scratch_stride_) {
+      scratch_ = allocate_aligned(stride * thread_count());
+      scratch_stride_ = stride;
     }
     job.run({slots, static_cast<std::byte*>(workspace), static_cast<std::byte*>(scratch_.get()), scratch_stride_,
              &index_error_, next_weights, backwards});
@@ -61,7 +61,7 @@ class Executor {
 
  private:
   Memory scratch_;
-  size_t scratch_bytes_ = 0, scratch_stride_ = 0;
+  size_t scratch_stride_ = 0;
   std::atomic<bool> index_error_{false};
 };
 
