@@ -31,7 +31,7 @@ Scalar scale_in(DType dtype, double scale) { return dtype == DType::F16 ? std::m
 bool may_hide_keys(NodeRef mask) {
   const ConstantAttr* table = mask.source().constant();
   if (table == nullptr || mask->dtype == DType::Bool) return true;
-  return !std::isfinite(largest_magnitude(table->tensor, 0, table->tensor.count()));
+  return !std::isfinite(largest_magnitude(table->tensor));
 }
 
 // Gives every column a positive scale. False where a weight has no negative.

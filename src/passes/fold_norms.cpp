@@ -87,9 +87,8 @@ std::optional<Norm> match_norm(NodeRef rows) {
 
 // Scaled, the weights must neither overflow nor all sink towards the subnormals.
 bool survives_scaling(const Tensor& weight, const Tensor& scale) {
-  const double most = largest_magnitude(scale, 0, scale.count());
-  return most >= 1.0 / 16 &&
-         std::isfinite(as_double(round_to(weight.dtype, most * largest_magnitude(weight, 0, weight.count()))));
+  const double most = largest_magnitude(scale);
+  return most >= 1.0 / 16 && std::isfinite(as_double(round_to(weight.dtype, most * largest_magnitude(weight))));
 }
 
 Value rows_of(Value x) {

@@ -66,9 +66,9 @@ bool is_finite_in(DType dtype, const PerColumn& values) {
 // No column's weights overflow, or shrink into the subnormals, where they would lose their digits.
 bool survives_scaling(const Tensor& weight, const PerColumn& scale) {
   const double least = 2 * (weight.dtype == DType::F16 ? 0x1p-14 : std::numeric_limits<float>::min());
-  const int64_t depth = weight.count() / std::ssize(scale);
+  const std::vector<double> largest = largest_magnitudes(weight, weight.count() / std::ssize(scale));
   for (int64_t column = 0; column < std::ssize(scale); ++column) {
-    const double factor = std::abs(scale[column]), scaled = largest_magnitude(weight, column * depth, depth) * factor;
+    const double factor = std::abs(scale[column]), scaled = largest[column] * factor;
     if (!std::isfinite(as_double(round_to(weight.dtype, scaled)))) return false;
     if (scaled > 0 && scaled < least && factor < 0.5) return false;
   }

@@ -1,13 +1,18 @@
 #include "passes/linear.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
+#include "ir/rounding.hpp"
 #include "passes/narrow_weights.hpp"
+#include "platform/parallel.hpp"
 
 namespace cupola {
 namespace {
+
+constexpr int64_t kElementsPerTask = 1 << 16;
 
 // Without their sign bits, floats are ordered as integers are.
 template <class Bits>
@@ -24,9 +29,26 @@ double largest_by_bits(const Tensor& tensor, int64_t first, int64_t count) {
 
 }  // namespace
 
-double largest_magnitude(const Tensor& tensor, int64_t first, int64_t count) {
-  if (is_half(tensor.dtype)) return largest_by_bits<int16_t>(tensor, first, count);
-  return (tensor.dtype == DType::F32 ? largest_by_bits<int32_t> : largest_by_bits<int64_t>)(tensor, first, count);
+double largest_magnitude(const Tensor& tensor) {
+  double largest = 0;
+  for (const double each : largest_magnitudes(tensor, kElementsPerTask)) {
+    if (each > largest || std::isnan(each)) largest = each;
+  }
+  return largest;
+}
+
+std::vector<double> largest_magnitudes(const Tensor& tensor, int64_t run) {
+  const auto largest_in = is_half(tensor.dtype)        ? largest_by_bits<int16_t>
+                          : tensor.dtype == DType::F32 ? largest_by_bits<int32_t>
+                                                       : largest_by_bits<int64_t>;
+  const int64_t count = tensor.count(), runs = divide_up(count, run), runs_per_task = divide_up(kElementsPerTask, run);
+  std::vector<double> largest(runs);
+  parallel_for(divide_up(runs, runs_per_task), [&](int64_t task, int /*thread*/) {
+    for (int64_t i = task * runs_per_task; i < std::min(runs, (task + 1) * runs_per_task); ++i) {
+      largest[i] = largest_in(tensor, i * run, std::min(run, count - i * run));
+    }
+  });
+  return largest;
 }
 
 std::map<const std::byte*, int> constant_uses(const Graph& graph) {

@@ -15,8 +15,10 @@ bool has_constant_weight(NodeRef x);
 // How often each constant's bytes are read.
 std::map<const std::byte*, int> constant_uses(const Graph& graph);
 
-// Of a run of a float tensor's elements. NaN counts as the largest.
-double largest_magnitude(const Tensor& tensor, int64_t first, int64_t count);
+// Of a float tensor's elements. NaN counts as the largest.
+double largest_magnitude(const Tensor& tensor);
+// The same for each of the consecutive runs of this length. The last may be shorter.
+std::vector<double> largest_magnitudes(const Tensor& tensor, int64_t run);
 
 // Matrix units may use TF32 for F32, and convolutions and matmuls each have their own permission for that.
 bool can_become_matmul(NodeRef conv, const Target& target);

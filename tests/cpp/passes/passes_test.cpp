@@ -1,4 +1,7 @@
+#include <cmath>
+
 #include "fixture.hpp"
+#include "passes/linear.hpp"
 
 namespace cupola {
 namespace {
@@ -86,6 +89,18 @@ TEST_F(FoldConstants, PaddingStaysArithmetic) {
   const Shape one{1, 1};
   optimise_and_compare({pad(input({6, 6}), one, one, 3.0)});
   EXPECT_EQ(count(Prim::Constant), 0);
+}
+
+using LargestMagnitude = PassTest;
+
+TEST_F(LargestMagnitude, CoversEveryRunOfALargeTensor) {
+  const Tensor tensor = tensor_of(DType::F32, {200'001}, [](int64_t i) { return -static_cast<double>(i); });
+  const std::vector<double> runs = largest_magnitudes(tensor, 7);
+  ASSERT_EQ(runs.size(), 28'572);
+  for (size_t i = 0; i < runs.size(); ++i) ASSERT_EQ(runs[i], std::min<double>(7 * i + 6, 200'000));
+  EXPECT_EQ(largest_magnitude(tensor), 200'000);
+  tensor.set(70'000, std::nan(""));
+  EXPECT_TRUE(std::isnan(largest_magnitude(tensor)));
 }
 
 class FoldScales : public PassTest {
