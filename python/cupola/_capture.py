@@ -229,7 +229,7 @@ def export_call(model: torch.nn.Module, inputs: _eager.Inputs, shapes: Any, kind
 
 def serialise(program: ExportedProgram) -> dict[str, Any]:
     """What a .pt2 file holds as its model's JSON. PyTorch's own entry point would also pickle every weight."""
-    with _ONE_AT_A_TIME, _haste.serialising():
+    with _ONE_AT_A_TIME, _haste.serialising(program.graph_module):
         return _document_of(program)
 
 

@@ -136,19 +136,28 @@ def _call(function: Callable[..., Any], engine: _native.Engine, inputs: _eager.I
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(home), result)
 
 
-def _baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Inputs) -> accuracy.Baseline:
+def _at_home(job: Job, result: Any) -> Any:
+    """A model on a GPU may leave a result on the CPU."""
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(job.examples.device), result)
+
+
+def _rough_baseline(job: Job, engine: _native.Engine, model: Any, inputs: _eager.Inputs) -> accuracy.Baseline:
     disabled = _settings.get(job.settings, "disable_tf32")
     with _eager.without_tf32() if disabled else contextlib.nullcontext():
-        expected = accuracy.baseline(model, *inputs, ties=True)
+        rough = accuracy.rough_baseline(model, inputs, ties=True)
         # torch.compile passes the weights as arguments.
         passed = [leaf for leaf in job.examples.leaves if isinstance(leaf, torch.nn.Parameter)]
         weights = [*_capture.weights_of(job.program).values(), *passed]
-        floor = max(expected.floor, accuracy.floor_for(weights, engine.device))
-    # A model on a GPU may leave a result on the CPU.
-    at_home = functools.partial(pytree.tree_map_only, torch.Tensor, lambda tensor: tensor.to(job.examples.device))
-    expected = dataclasses.replace(
-        expected, eager=at_home(expected.eager), precise=at_home(expected.precise), floor=floor
-    )
+        floor = max(rough.floor, accuracy.floor_for(weights, engine.device))
+    eager = _at_home(job, rough.eager)
+    return dataclasses.replace(rough, eager=eager, precise=eager, floor=floor)
+
+
+def _baseline(
+    job: Job, engine: _native.Engine, model: Any, inputs: _eager.Inputs, rough: accuracy.Baseline | None = None
+) -> accuracy.Baseline:
+    expected = accuracy.completed(rough or _rough_baseline(job, engine, model, inputs), model, inputs)
+    expected = dataclasses.replace(expected, precise=_at_home(job, expected.precise))
     reports = _lowered(job, engine)
     return _check_lowered.loosened(expected, reports, model, inputs) if reports else expected
 
@@ -247,8 +256,12 @@ def check_on(
         return _call(ours, engine, inputs, job.examples.device), expected
 
     progress.report("checking against PyTorch")
-    first = results(inputs)
+    rough = _rough_baseline(job, engine, model, inputs)
+    first = _call(ours, engine, inputs, job.examples.device), rough
     report = accuracy.judge([first])
+    if not report.ok:
+        first = first[0], _baseline(job, engine, model, inputs, rough)
+        report = accuracy.judge([first])
     if not report.ok and any(tensor.numel() < _TINY for tensor in _eager.tensors_in(first[0])):
         report = accuracy.judge([first, *(results(_scaled(inputs, 1 - step / 61)) for step in range(1, 8))])
     if not report.ok:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -161,6 +162,28 @@ class _Protect(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+class _OwnDepthwise(TorchDispatchMode):
+    """cuDNN compiles a kernel for each depthwise convolution, in a fifth of a second. PyTorch has one ready."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.convolution.default:
+            x, weight, bias, *window, transposed, _, groups = args
+            if _may_be_depthwise(weight) and not transposed and x.shape[1] == groups > 1:
+                # What this kernel refuses, such as a tensor past 32-bit indices, cuDNN takes or explains.
+                with contextlib.suppress(RuntimeError):
+                    result = torch.ops.aten._conv_depthwise2d(x, weight, weight.shape[2:], bias, *window)
+                    # The model may count on the layout that cuDNN gives.
+                    is_last = torch.channels_last in map(suggest_memory_format, (x, weight))
+                    return result.contiguous(memory_format=torch.channels_last) if is_last else result
+        return func(*args, **(kwargs or {}))
+
+
+def _may_be_depthwise(weight: torch.Tensor) -> bool:
+    return weight.is_cuda and weight.dim() == 4 and weight.shape[1] == 1
+
+
 def run(
     model: Callable[..., Any],
     inputs: Inputs,
@@ -195,7 +218,8 @@ def _run(
             return tensor
         return tensor.to(wide if wide is not None and tensor.is_floating_point() else tensor.dtype, copy=True)
 
-    gpus = {tensor.device.index for tensor in tensors_in(inputs) + state_of(model) if tensor.is_cuda}
+    state = state_of(model)
+    gpus = {tensor.device.index for tensor in tensors_in(inputs) + state if tensor.is_cuda}
     generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
     with contextlib.ExitStack() as stack:
         # In inference mode, the dispatch modes would meet composite operators whole, and not their parts.
@@ -205,16 +229,20 @@ def _run(
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
         before = [generator.manual_seed(seed).get_state() for generator in generators]
-        if wide is not None or noise is not None or borrowed:
-            # Dynamo, which torch.cond uses, gives up for good on code that it meets under a dispatch mode.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # The last sees each operator first.
+        modes: list[TorchDispatchMode] = [_OwnDepthwise()] if any(map(_may_be_depthwise, state)) else []
         if wide is not None:
             stack.enter_context(without_tf32())
-            stack.enter_context(_Widen(wide, borrowed))
+            modes.append(_Widen(wide, borrowed))
         if noise is not None:
-            stack.enter_context(_Disturb(*noise))
+            modes.append(_Disturb(*noise))
         if borrowed:
-            stack.enter_context(_Protect(borrowed))
+            modes.append(_Protect(borrowed))
+        if modes:
+            # Dynamo, which torch.cond uses, gives up for good on code that it meets under a dispatch mode.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for mode in modes:
+            stack.enter_context(mode)
         result = copied(*args, **kwargs)
         after = [generator.get_state() for generator in generators]
         return result, not all(map(torch.equal, before, after))

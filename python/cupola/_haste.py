@@ -1,4 +1,4 @@
-"""Spares an export the work whose results Cupola never reads. None of it changes the graph."""
+"""Spares a compile the work whose results Cupola never reads. None of it changes the graph."""
 
 import builtins
 import contextlib
@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 _AUTOGRAD_COMPILER = "torch._functorch.aot_autograd"
+_NEVER = 2**31 - 1
 
 
 @contextlib.contextmanager
@@ -25,6 +26,18 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Only young objects are searched for garbage. With PyTorch imported, searching all takes a third of a second."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
+    try:
+        yield
+    finally:
+        if old != _NEVER:  # another thread's compile set it, and puts it back
+            gc.set_threshold(young, middle, old)
 
 
 @contextlib.contextmanager
@@ -92,15 +105,29 @@ _fields_of = functools.cache(dataclasses.fields)
 
 
 @contextlib.contextmanager
-def serialising() -> Iterator[None]:
+def serialising(graph_module: object) -> Iterator[None]:
     from torch._export.serde import serialize, union
 
     def fields(of: Any) -> Any:
         return _fields_of(of if isinstance(of, type) else type(of))
 
+    usual = serialize._dataclass_to_dict
+
+    def to_json(value: Any) -> Any:
+        """Spares the commonest values the usual search for their kind."""
+        if type(value) in (str, int, bool):
+            return value
+        if isinstance(value, union._Union):
+            tag = str(value.type)
+            return {tag: to_json(vars(value)[tag])}
+        return list(map(to_json, value)) if type(value) is list else usual(value)
+
     with (
         _without_collections(),
         mock.patch.object(union, "fields", fields),
+        mock.patch.object(serialize, "_dataclass_to_dict", to_json),
+        # The whole graph would be printed for a log that is off.
+        mock.patch.object(graph_module, "print_readable", lambda **_: ""),
         _sparing(serialize.__name__, "torch._inductor.ir", _inductor_classes),
     ):
         yield

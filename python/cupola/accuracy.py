@@ -55,6 +55,8 @@ class Baseline:
     disturbed: Callable[[], list[Any]] | None = None
     # A quantised result is judged as a whole, since one value that is cut off at its range can be far out.
     bounds_elements: bool = True
+    # Eager's result stands in for the precise one. What passes then meets the rule; what does not is undecided.
+    is_rough: bool = False
 
 
 def floor_for(weights: Sequence[torch.Tensor], device: torch.device) -> float:
@@ -75,6 +77,11 @@ def baseline(
     With `ties`, integers that rounding decides (an argmax between near-equal scores) may differ from eager's.
     """
     inputs = (tuple(args), dict(kwargs or {}))
+    return completed(rough_baseline(model, inputs, ties), model, inputs)
+
+
+def rough_baseline(model: Callable[..., Any], inputs: _eager.Inputs, ties: bool) -> Baseline:
+    """Saves the run in higher precision, which takes the longest."""
     eager, drew_random = _eager.run(model, inputs)
     random: frozenset[int] = frozenset()
     if drew_random:
@@ -86,19 +93,22 @@ def baseline(
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     floor = max(floor_for(_eager.state_of(model), device), *(_FLOORS.get(t.dtype, 0.0) for t in tensors), 0.0)
 
-    floats = {tensor.dtype for tensor in _eager.tensors_in(eager) if tensor.is_floating_point()}
+    def disturbed() -> list[Any]:
+        size = 4 * max(floor, _FLOORS[torch.float32])
+        return [_eager.run(model, inputs, noise=(seed, sign * size))[0] for seed in range(4) for sign in (1, -1)]
+
+    return Baseline(eager, eager, floor, random, disturbed if ties else None, is_rough=True)
+
+
+def completed(rough: Baseline, model: Callable[..., Any], inputs: _eager.Inputs) -> Baseline:
+    floats = {tensor.dtype for tensor in _eager.tensors_in(rough.eager) if tensor.is_floating_point()}
     wide = torch.float32 if floats and floats <= {torch.float16, torch.bfloat16} else torch.float64
     try:
         precise = _eager.run(model, inputs, wide=wide)[0]
     except (RuntimeError, AssertionError, _eager.NeedsOwnPrecisionError):
         # Some operator exists in one precision only. With no error of eager's to allow for, the floor alone applies.
-        precise = eager
-
-    def disturbed() -> list[Any]:
-        size = 4 * max(floor, _FLOORS[torch.float32])
-        return [_eager.run(model, inputs, noise=(seed, sign * size))[0] for seed in range(4) for sign in (1, -1)]
-
-    return Baseline(eager, precise, floor, random, disturbed if ties else None)
+        precise = rough.eager
+    return dataclasses.replace(rough, precise=precise, is_rough=False)
 
 
 def compare(actual: Any, expected: Baseline) -> Report:
@@ -131,7 +141,7 @@ def judge(results: Sequence[tuple[Any, Baseline]]) -> Report:
     reports = []
     for name, pool in pools.items():
         own_floor = max(floor, _FLOORS.get(pool[0][1].dtype, 0.0))
-        report = _judge_floats(pool, own_floor, results[0][1].bounds_elements)
+        report = _judge_floats(pool, own_floor, results[0][1])
         reports.append(report if report.ok else dataclasses.replace(report, problem=f"{name} {report.problem}"))
     return max(reports, key=lambda r: (not r.ok, r.error / r.bound if r.bound else 0.0), default=Report())
 
@@ -175,7 +185,7 @@ def _integers_differ(
     actual: torch.Tensor, eager: torch.Tensor, precise: torch.Tensor, expected: Baseline, index: int
 ) -> str | None:
     wrong = (actual != eager) & (actual != precise)
-    if wrong.any() and expected.disturbed is not None:
+    if wrong.any() and expected.disturbed is not None and not expected.is_rough:
         for result in expected.disturbed():
             other = pytree.tree_leaves(result)[index]
             if other.shape == eager.shape:
@@ -233,7 +243,16 @@ def _peak_and_norm(values: torch.Tensor) -> tuple[float, float]:
     return peak, float((values / (peak or 1.0)).norm())
 
 
-def _judge_floats(pool: _Pool, floor: float, bounds_elements: bool) -> Report:
+def _sure_distance(floor: float) -> float:
+    """A result this near to eager's meets the rule, whatever eager's own error is.
+
+    That error is at most a third of the bound, which leaves two thirds of the floor for the distance. The last term
+    allows for sizes that are taken from eager's elements and RMS, where the rule takes the precise ones.
+    """
+    return floor * (_TIMES_EAGER - 1) / (_TIMES_EAGER + 2 * _TIMES_AVERAGE * floor)
+
+
+def _judge_floats(pool: _Pool, floor: float, expected: Baseline) -> Report:
     sizes = []
     for piece in _pieces(pool):
         if piece.stray.any():
@@ -247,6 +266,8 @@ def _judge_floats(pool: _Pool, floor: float, bounds_elements: bool) -> Report:
     peak, worst_ours, worst_theirs = (max(column)[0] for column in columns)
     peak = peak or 1.0
     norm, ours, theirs = (math.hypot(*(own / peak * norm for own, norm in column)) for column in columns)
+    if expected.is_rough:
+        floor = _sure_distance(floor) if norm else 0.0  # zeros give no scale
     norm = norm or 1.0
     error, eager_error = ours / norm, theirs / norm
     bound = max(_TIMES_EAGER * eager_error, floor)
@@ -255,7 +276,7 @@ def _judge_floats(pool: _Pool, floor: float, bounds_elements: bool) -> Report:
     problem = None
     if not error <= bound:  # a difference that overflows makes it NaN
         problem = f"has a relative error of {error:.3g}; eager's is {eager_error:.3g}, and the bound is {bound:.3g}"
-    elif bounds_elements and worst_ours > max(share * rms, least):
+    elif expected.bounds_elements and worst_ours > max(share * rms, least):
         problem = _describe_wrong(
             (each.ours.abs() > (share * (rms + each.exact.abs())).clamp(min=least), each.actual, each.precise)
             for each in _pieces(pool)

@@ -1,13 +1,14 @@
 """The rule that every other test leans on must itself reject wrong answers."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
 
 from bench import zoo
 from cupola import accuracy
-from small_models import Counter, mlp, module_of
+from small_models import Counter, compiled, mlp, module_of
 
 
 @pytest.fixture
@@ -51,6 +52,52 @@ def test_a_large_result_is_judged_as_a_whole(value):
     assert accuracy.compare(actual, expected).error == pytest.approx(2**-12.5)
     actual[-2] = value
     assert "wrong in 1 of 300001 elements: element 299999 is" in accuracy.compare(actual, expected).problem
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("spoiled", [slice(None), slice(1)])
+def test_what_passes_beside_eager_alone_meets_the_rule(dtype, spoiled):
+    """Both errors point the same way, which is the worst case."""
+    floor, precise = accuracy.floor_for([torch.empty(0, dtype=dtype)], torch.device("cpu")), torch.ones(10_000).double()
+    verdicts = set()
+    for theirs, ours in itertools.product(torch.logspace(-1.5, 1.5, 31).double() * floor, repeat=2):
+        eager, actual = precise.clone(), precise.clone()
+        eager[spoiled] += theirs
+        actual[spoiled] += theirs + ours
+        rough = accuracy.compare(actual, accuracy.Baseline(eager, eager, floor, is_rough=True)).ok
+        verdicts.add((rough, accuracy.compare(actual, accuracy.Baseline(eager, precise, floor)).ok))
+    assert verdicts == {(True, True), (False, True), (False, False)}
+
+
+def test_zeros_from_eager_decide_nothing_alone():
+    zeros = torch.zeros(4).half()
+    assert accuracy.compare(zeros, accuracy.Baseline(zeros, zeros, is_rough=True)).ok
+    assert not accuracy.compare(zeros + 1e-4, accuracy.Baseline(zeros, zeros, is_rough=True)).ok
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(0.0, False), (1000.0, True)])
+def test_the_check_runs_in_higher_precision_only_where_that_decides(offset, expected, device):
+    """Eager rounds the sum to float16, and the engine does not."""
+    types = set()
+
+    def forward(x):
+        types.add(x.dtype)
+        return x + offset - offset
+
+    compiled(forward, torch.randn(256, device=device).half())
+    assert (torch.float32 in types) == expected
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("window", [{"padding": 3}, {"stride": (2, 1), "dilation": 2}, {"stride": (2,)}])
+def test_a_baseline_has_eagers_depthwise_convolution(window, dtype, layout, device):
+    model = torch.nn.Conv2d(16, 32, (7, 3), groups=16, **window).to(device, dtype).requires_grad_(False)
+    x = torch.randn(2, 16, 20, 20).to(device, dtype, memory_format=layout)
+    eager, expected = model(x), accuracy.baseline(model, [x])
+    assert expected.eager.stride() == eager.stride()
+    assert expected.precise.dtype != dtype
+    assert accuracy.compare(eager, expected).ok
 
 
 def test_eagers_own_special_values_must_be_matched():
