@@ -8,6 +8,7 @@ namespace {
 // Bounds the size of one inlined expression, and with it the depth of recursion.
 constexpr int kMostInlinedNodes = 96;
 constexpr size_t kMostInlinedParts = 4;
+constexpr int kMostRepeatedNodes = 12;
 
 bool has_core(const Node& node) { return node.prim >= Prim::Scan; }
 
@@ -41,6 +42,16 @@ struct Demand {
   bool by_other = false;  // something but a pointwise operation reads it
 };
 
+// Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
+bool may_inline_concat(const Graph& graph, const Node& concat, const Demand& demand) {
+  return !demand.by_other && concat.inputs.size() <= kMostInlinedParts && !may_have_an_empty_part(graph, concat) &&
+         !joins_convolutions(graph, concat);
+}
+
+bool repeats_its_input(const Graph& graph, const Node& node, NodeId input) {
+  return !provably_less_equal(element_count(node.shape), element_count(graph[input].shape));
+}
+
 std::vector<Demand> find_demand(const Graph& graph) {
   std::vector<Demand> demand(graph.nodes.size());
   const auto read = [&](NodeId id, Demand more) {
@@ -56,7 +67,7 @@ std::vector<Demand> find_demand(const Graph& graph) {
       Demand more{1, has_core(node), node.prim != Prim::Pointwise};
       if (node.prim == Prim::Pointwise && i > 0 && input == node.inputs[i - 1]) continue;
       if (is_transparent(graph, node) && (node.prim == Prim::View || !demand[id].by_core)) more = demand[id];
-      const bool repeats = !provably_less_equal(element_count(node.shape), element_count(graph[input].shape));
+      const bool repeats = repeats_its_input(graph, node, input);
       if (repeats && (node.prim == Prim::View || (node.prim == Prim::Gather && i == 0))) more.reads = 2;
       read(input, more);
     }
@@ -64,10 +75,54 @@ std::vector<Demand> find_demand(const Graph& graph) {
   return demand;
 }
 
+// The values that only pointwise operations read, and those also with their elements rearranged by a concatenation, as
+// a rotary embedding does.
+std::vector<bool> find_rotated(const Graph& graph, const std::vector<Demand>& demand) {
+  std::vector<bool> rotated(graph.nodes.size()), needed_whole(graph.nodes.size());
+  for (const GraphOutput& output : graph.outputs) needed_whole[output.node] = true;
+  for (const Update& update : graph.updates) needed_whole[update.node] = true;
+  for (NodeId id = graph.size(); id-- > 0;) {
+    const Node& node = graph[id];
+    if (demand[id].reads == 0) continue;
+    const bool rotates =
+        node.prim == Prim::Concat && demand[id].reads == 1 && may_inline_concat(graph, node, demand[id]);
+    for (const NodeId input : node.inputs) {
+      if (is_transparent(graph, node)) {
+        rotated[input] = rotated[input] || rotated[id];
+        needed_whole[input] = needed_whole[input] || needed_whole[id] || repeats_its_input(graph, node, input);
+      } else if (rotates) {
+        rotated[input] = true;
+      } else if (node.prim != Prim::Pointwise) {
+        needed_whole[input] = true;
+      }
+    }
+    rotated[id] = rotated[id] && !needed_whole[id];
+  }
+  return rotated;
+}
+
+// How a value depends on a reduction.
+enum class Statistic : uint8_t {
+  None,
+  Itself,  // it has one element for each reduced row
+  Spread,  // it is computed in place from that, and from values that do not depend on it
+  Stored,  // such a value is read from memory
+};
+
+Statistic statistic_of(const Graph& graph, const Node& node, const std::vector<Statistic>& known) {
+  if (node.prim == Prim::Reduce) return Statistic::Itself;
+  Statistic most = Statistic::None;
+  for (const NodeId input : node.inputs) most = std::max(most, known[input]);
+  if (most == Statistic::Itself && repeats_its_input(graph, node, node.inputs[0])) return Statistic::Spread;
+  return has_core(node) ? Statistic::None : most;
+}
+
 }  // namespace
 
 std::vector<Storage> choose_storage(const Graph& graph) {
   const std::vector<Demand> demand = find_demand(graph);
+  const std::vector<bool> rotated = find_rotated(graph, demand);
+  std::vector<Statistic> statistics(graph.nodes.size());
   std::vector<Storage> storage(graph.nodes.size(), Storage::Dead);
   std::vector<int> inlined_nodes(graph.nodes.size());
   std::vector<bool> reads_memory(graph.nodes.size()), reads_sums(graph.nodes.size());
@@ -81,14 +136,14 @@ std::vector<Storage> choose_storage(const Graph& graph) {
       loads = loads || reads_memory[input];
       sums = sums || reads_sums[input];
     }
+    statistics[id] = statistic_of(graph, node, statistics);
+    // An RMS norm's few products cost less to repeat than a kernel, and its rotation then merges with its reduction.
+    const bool is_worth_repeating = rotated[id] && statistics[id] == Statistic::Spread && nodes <= kMostRepeatedNodes;
     bool stored = true;
     switch (node.prim) {
       case Prim::View: stored = false; break;
       case Prim::Concat:
-        // Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
-        if (demand[id].by_other || node.inputs.size() > kMostInlinedParts || may_have_an_empty_part(graph, node) ||
-            joins_convolutions(graph, node))
-          break;
+        if (!may_inline_concat(graph, node, demand[id])) break;
         [[fallthrough]];
       case Prim::Fill:
       case Prim::Index:
@@ -97,7 +152,7 @@ std::vector<Storage> choose_storage(const Graph& graph) {
       case Prim::Quantise:
       case Prim::Gather:
         stored = demand[id].by_core || nodes > kMostInlinedNodes ||
-                 (demand[id].reads > 1 && loads && !is_transparent(graph, node));
+                 (demand[id].reads > 1 && loads && !is_transparent(graph, node) && !is_worth_repeating);
         break;
       default: break;
     }
@@ -107,6 +162,7 @@ std::vector<Storage> choose_storage(const Graph& graph) {
     storage[id] = stored ? Storage::Stored : Storage::Inline;
     inlined_nodes[id] = stored ? 0 : nodes;
     reads_memory[id] = stored || loads;
+    if (stored && statistics[id] == Statistic::Spread) statistics[id] = Statistic::Stored;
   }
   return storage;
 }

@@ -1,4 +1,4 @@
-// Cases that a backend may run as one step: columns in pairs, and squeeze-and-excite.
+// Cases that a backend may run as one step: columns in pairs, a norm with its rotation, and squeeze-and-excite.
 #include "cases/cases.hpp"
 
 namespace cupola::testing {
@@ -12,6 +12,19 @@ Value biased(Model& m, Value x, int64_t columns) {
 
 Value silu(Value x) { return x * apply(Op::Sigmoid, {x}); }
 
+Value rotate(Value x, Value cos, Value sin) {
+  const Expr half = floor_div(x.size(3), 2);
+  return x * cos + concat(std::vector{-slice(x, 3, half, half), slice(x, 3, 0, half)}, 3) * sin;
+}
+
+// Each head has its own RMS norm, as Qwen3's queries and keys do.
+void add_normalised_rotary(Model& m, DType dtype, const Expr& tokens, int64_t depth) {
+  const Value x = cast(m.input(dtype, {2, tokens, 3, depth}), F32), squares = reduce(Op::Add, x * x, {3});
+  const Value scaled =
+      cast(x * apply(Op::Rsqrt, {squares + fill_like(squares, 1e-6)}), dtype) * m.constant(dtype, {depth});
+  m.output(rotate(scaled, m.input(dtype, {tokens, 1, depth}), m.input(dtype, {tokens, 1, depth})));
+}
+
 }  // namespace
 
 Value gated(Value x) {
@@ -24,10 +37,7 @@ void add_rotary(Model& m, const Expr& batch, const Expr& tokens, int64_t heads, 
   const Value packed =
       reshape(biased(m, m.input(F16, {1, batch * tokens, 136}), all * depth), {batch, tokens, all, depth});
   const Value cos = m.input(F16, {tokens, 1, depth}), sin = m.input(F16, {tokens, 1, depth});
-  const auto rotated = [&](int64_t first, int64_t count) {
-    const Value x = slice(packed, 2, first, count);
-    return x * cos + concat(std::vector{-slice(x, 3, depth / 2, depth / 2), slice(x, 3, 0, depth / 2)}, 3) * sin;
-  };
+  const auto rotated = [&](int64_t first, int64_t count) { return rotate(slice(packed, 2, first, count), cos, sin); };
   m.output(attention(rotated(0, heads), rotated(heads, key_heads), slice(packed, 2, all - key_heads, key_heads), {},
                      {0.125, true}));
 }
@@ -56,6 +66,9 @@ void add_fused_cases(Cases& cases) {
   cases.add("pairs_rotary_2x50", [](Model& m) { add_rotary(m, 2, 50, 6, 2, 64); });
   cases.add("pairs_rotary_one_token", [](Model& m) { add_rotary(m, 1, 1, 4, 1, 32); });
   cases.add("pairs_rotary_dynamic", [](Model& m) { add_rotary(m, m.size({2, 1, 3}), m.size({40, 1, 9}), 3, 3, 40); });
+
+  cases.add("reduce_then_rotary_128", {F16, F32}, [](Model& m, DType t) { add_normalised_rotary(m, t, 50, 128); });
+  cases.add("reduce_then_rotary_ragged", [](Model& m) { add_normalised_rotary(m, BF16, m.size({40, 1, 9}), 38); });
 
   cases.add("excite_7x7x1152", {F16, F32}, [](Model& m, DType t) {
     m.output(excited(m, m.input(t, {1, 7, 7, 1152}), 48));

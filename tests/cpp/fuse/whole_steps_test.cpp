@@ -29,6 +29,8 @@ TEST(WholeSteps, EachFusedCaseIsOneStepBesideItsAttention) {
     if (test_case.name.starts_with("pairs_rotary")) {
       // The last step copies attention's result to the caller.
       EXPECT_THAT(steps, ElementsAre(HasSubstr("in pairs"), StartsWith("attention"), StartsWith("pointwise")));
+    } else if (test_case.name.starts_with("reduce")) {
+      EXPECT_THAT(steps, ElementsAre(StartsWith("reduce")));
     } else {
       EXPECT_THAT(steps, ElementsAre(HasSubstr(test_case.name.starts_with("pairs") ? "in pairs" : "excite")));
     }
