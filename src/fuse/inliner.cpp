@@ -116,12 +116,17 @@ int Inliner::gather(const Node& node, const IndexMap& position) {
 
 int Inliner::concat(const Node& node, const IndexMap& position) {
   const int axis = node.as<AxisAttr>().axis;
+  // Every part is read, at some valid position. Clamping would keep neighbours from loading as one vector.
+  constexpr int64_t kVector = 8;
+  const Expr& first = graph_[node.inputs[0]].shape[axis];
+  const bool wraps = first.is_constant() && first.constant() % kVector == 0 &&
+                     std::ranges::all_of(node.inputs, [&](NodeId part) { return graph_[part].shape[axis] == first; });
   Expr start = 0;
   int result = -1;
   for (const NodeId part : node.inputs) {
     const Expr& length = graph_[part].shape[axis];
     IndexMap nearest = position;
-    nearest[axis] = max(min(position[axis] - start, length - 1), 0);
+    nearest[axis] = wraps ? mod(position[axis], length) : max(min(position[axis] - start, length - 1), 0);
     const int value = element(part, nearest), reached = writer_.at_most(start, position[axis]);
     result = result < 0 || reached < 0 ? value : writer_.apply(Op::Select, reached, value, result);
     start = start + length;

@@ -30,6 +30,19 @@ Program doubled(const Program& program, int64_t distance) {
   return result;
 }
 
+// An inlined concatenation of two halves splits its axis, which this undoes.
+Program with_halves_joined(Program program) {
+  if (program.rank() < 2 || program.loops[program.rank() - 2] != 2) return program;
+  const Expr half = program.loops.back();
+  Shape loops(program.loops.begin(), program.loops.end() - 1);
+  loops.back() = 2 * half;
+  std::vector<Expr> axes = axes_of(loops);
+  axes.push_back(mod(axes.back(), half));
+  axes[loops.size() - 1] = floor_div(axes[loops.size() - 1], half);
+  change_axes(program, loops, program.outer - 1, axes);
+  return program;
+}
+
 // Drops the side of each choice that the bounds of the loops rule out, as in an inlined concatenation.
 Program settled(const Program& program) {
   Program result{program.loops, program.outer, {}};
@@ -82,8 +95,9 @@ std::optional<PairReader> find_pair_reader(const Program& program, int buffer) {
     return std::nullopt;
   }
   if (auto reader = as_pair_reader(program, buffer)) return reader;
-  const int64_t length = program.loops.back().constant();
-  return length > 0 && length % 2 == 0 ? as_pair_reader(settled(doubled(program, length / 2)), buffer) : std::nullopt;
+  const Program whole = with_halves_joined(program);
+  const int64_t length = whole.loops.back().constant();
+  return length > 0 && length % 2 == 0 ? as_pair_reader(settled(doubled(whole, length / 2)), buffer) : std::nullopt;
 }
 
 // A row of the product is blocks of two runs of columns, which pair up. A reader takes the same blocks of each row.
