@@ -259,7 +259,8 @@ def check_on(
     rough = _rough_baseline(job, engine, model, inputs)
     first = _call(ours, engine, inputs, job.examples.device), rough
     report = accuracy.judge([first])
-    if not report.ok:
+    # A budget can be tighter than the floor.
+    if not report.ok or _lowered(job, engine):
         first = first[0], _baseline(job, engine, model, inputs, rough)
         report = accuracy.judge([first])
     if not report.ok and any(tensor.numel() < _TINY for tensor in _eager.tensors_in(first[0])):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from cupola import _check, _examples, _fallback, _haste, _settings, ts
+from cupola import _check, _examples, _fallback, _settings, ts
 from cupola._errors import InvalidArgumentError
 from cupola._job import Job
 from cupola._module import CompiledModule
@@ -50,7 +50,7 @@ def compile(
         raise InvalidArgumentError(f"ir must be 'default', 'dynamo', 'ts' or 'torch_compile', not {ir!r}")
     given = _examples.or_signature(_examples.gather(inputs, arg_inputs, kwarg_inputs), settings)
 
-    with Progress() as progress, _haste.without_full_collections():
+    with Progress() as progress:
         progress.report("exporting")
         job = Job.of(module, given, settings)
         if _settings.get(job.settings, "dryrun"):

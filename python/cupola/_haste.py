@@ -1,4 +1,4 @@
-"""Spares a compile the work whose results Cupola never reads. None of it changes the graph."""
+"""Spares an export the work whose results Cupola never reads. None of it changes the graph."""
 
 import builtins
 import contextlib
@@ -13,7 +13,6 @@ from typing import Any
 from unittest import mock
 
 _AUTOGRAD_COMPILER = "torch._functorch.aot_autograd"
-_NEVER = 2**31 - 1
 
 
 @contextlib.contextmanager
@@ -26,18 +25,6 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-@contextlib.contextmanager
-def without_full_collections() -> Iterator[None]:
-    """Only young objects are searched for garbage. With PyTorch imported, searching all takes a third of a second."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
-    try:
-        yield
-    finally:
-        if old != _NEVER:  # another thread's compile set it, and puts it back
-            gc.set_threshold(young, middle, old)
 
 
 @contextlib.contextmanager

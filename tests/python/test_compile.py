@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import gc
 import logging
 import os
 import signal
@@ -18,15 +17,6 @@ from binaries import execute
 from cupola import _capture, _progress
 from cupola.accuracy import assert_matches
 from small_models import Counter, compiled, convnet, mlp, module_of
-
-
-def test_leaves_the_garbage_collector_as_it_was():
-    before = gc.get_threshold()
-    compiled(lambda x: x.relu(), torch.randn(4))
-    with pytest.raises(cupola.UnsupportedError):
-        compiled(lambda x: x if x.sum() > 0 else -x, torch.randn(4))
-    assert gc.isenabled()
-    assert gc.get_threshold() == before
 
 
 def test_runs_where_the_model_is(device):

@@ -166,6 +166,22 @@ def test_the_budget_raises_the_fewest_layers_and_names_them(device):
     assert relative_error(stricter(x), model(x)) <= budget
 
 
+def test_the_check_holds_a_budget_that_is_tighter_than_the_floor():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(64, 64, bias=False)
+            self.register_buffer("gain", torch.full([64], 0.1, dtype=torch.bfloat16))
+
+        def forward(self, x):
+            return x + self.linear(x) * self.gain.float()
+
+    model, data = Residual().eval(), list(torch.randn(30, 32, 64))
+    data[0] *= 0.08
+    with pytest.raises(cupola.AccuracyError, match="the bound is 0.004"):
+        cupola.compile(model, inputs=[data[1]], **INT8, calibrator=data, accuracy_budget=2e-3)
+
+
 def test_the_budget_sees_what_new_data_would_lose():
     model, x = nn.Sequential(nn.Linear(32, 32)).eval(), torch.randn(4, 32)
     steady, growing = ([x * step**i for i in range(4)] for step in (1, 3))
