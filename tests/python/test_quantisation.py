@@ -178,7 +178,7 @@ def test_the_check_holds_a_budget_that_is_tighter_than_the_floor():
 
     model, data = Residual().eval(), list(torch.randn(30, 32, 64))
     data[0] *= 0.08
-    with pytest.raises(cupola.AccuracyError, match="the bound is 0.004"):
+    with pytest.raises(cupola.AccuracyError, match=r"the bound is 0\.004"):
         cupola.compile(model, inputs=[data[1]], **INT8, calibrator=data, accuracy_budget=2e-3)
 
 
