@@ -37,9 +37,11 @@ bool joins_convolutions(const Graph& graph, const Node& concat) {
 }
 
 struct Demand {
-  int reads = 0;          // of each element; 2 stands for any more
-  bool by_core = false;   // a core reads it from memory
-  bool by_other = false;  // something but a pointwise operation reads it
+  int reads = 0;             // of each element; 2 stands for any more
+  bool by_core = false;      // a core reads it from memory
+  bool by_other = false;     // something but a pointwise operation reads it
+  bool by_rotation = false;  // an inlined concatenation reads it, as in a rotary embedding
+  bool by_rest = false;      // something but those two reads it, or it is broadcast
 };
 
 // Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
@@ -56,49 +58,31 @@ std::vector<Demand> find_demand(const Graph& graph) {
   std::vector<Demand> demand(graph.nodes.size());
   const auto read = [&](NodeId id, Demand more) {
     demand[id] = {std::min(demand[id].reads + more.reads, 2), demand[id].by_core || more.by_core,
-                  demand[id].by_other || more.by_other};
+                  demand[id].by_other || more.by_other, demand[id].by_rotation || more.by_rotation,
+                  demand[id].by_rest || more.by_rest};
   };
-  for (const GraphOutput& output : graph.outputs) read(output.node, {1, false, true});
-  for (const Update& update : graph.updates) read(update.node, {1, false, true});
+  constexpr Demand kByCaller{.reads = 1, .by_other = true, .by_rest = true};
+  for (const GraphOutput& output : graph.outputs) read(output.node, kByCaller);
+  for (const Update& update : graph.updates) read(update.node, kByCaller);
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
+    const bool is_other = node.prim != Prim::Pointwise;
+    const bool rotates =
+        node.prim == Prim::Concat && demand[id].reads == 1 && may_inline_concat(graph, node, demand[id]);
     for (size_t i = 0; i < node.inputs.size() && demand[id].reads > 0; ++i) {
       const NodeId input = node.inputs[i];
-      Demand more{1, has_core(node), node.prim != Prim::Pointwise};
+      Demand more{1, has_core(node), is_other, rotates, is_other && !rotates};
       if (node.prim == Prim::Pointwise && i > 0 && input == node.inputs[i - 1]) continue;
       if (is_transparent(graph, node) && (node.prim == Prim::View || !demand[id].by_core)) more = demand[id];
       const bool repeats = repeats_its_input(graph, node, input);
-      if (repeats && (node.prim == Prim::View || (node.prim == Prim::Gather && i == 0))) more.reads = 2;
+      if (repeats && (node.prim == Prim::View || (node.prim == Prim::Gather && i == 0))) {
+        more.reads = 2;
+        more.by_rest = true;
+      }
       read(input, more);
     }
   }
   return demand;
-}
-
-// The values that only pointwise operations read, and those also with their elements rearranged by a concatenation, as
-// a rotary embedding does.
-std::vector<bool> find_rotated(const Graph& graph, const std::vector<Demand>& demand) {
-  std::vector<bool> rotated(graph.nodes.size()), needed_whole(graph.nodes.size());
-  for (const GraphOutput& output : graph.outputs) needed_whole[output.node] = true;
-  for (const Update& update : graph.updates) needed_whole[update.node] = true;
-  for (NodeId id = graph.size(); id-- > 0;) {
-    const Node& node = graph[id];
-    if (demand[id].reads == 0) continue;
-    const bool rotates =
-        node.prim == Prim::Concat && demand[id].reads == 1 && may_inline_concat(graph, node, demand[id]);
-    for (const NodeId input : node.inputs) {
-      if (is_transparent(graph, node)) {
-        rotated[input] = rotated[input] || rotated[id];
-        needed_whole[input] = needed_whole[input] || needed_whole[id] || repeats_its_input(graph, node, input);
-      } else if (rotates) {
-        rotated[input] = true;
-      } else if (node.prim != Prim::Pointwise) {
-        needed_whole[input] = true;
-      }
-    }
-    rotated[id] = rotated[id] && !needed_whole[id];
-  }
-  return rotated;
 }
 
 // How a value depends on a reduction.
@@ -121,7 +105,6 @@ Statistic statistic_of(const Graph& graph, const Node& node, const std::vector<S
 
 std::vector<Storage> choose_storage(const Graph& graph) {
   const std::vector<Demand> demand = find_demand(graph);
-  const std::vector<bool> rotated = find_rotated(graph, demand);
   std::vector<Statistic> statistics(graph.nodes.size());
   std::vector<Storage> storage(graph.nodes.size(), Storage::Dead);
   std::vector<int> inlined_nodes(graph.nodes.size());
@@ -138,7 +121,8 @@ std::vector<Storage> choose_storage(const Graph& graph) {
     }
     statistics[id] = statistic_of(graph, node, statistics);
     // An RMS norm's few products cost less to repeat than a kernel, and its rotation then merges with its reduction.
-    const bool is_worth_repeating = rotated[id] && statistics[id] == Statistic::Spread && nodes <= kMostRepeatedNodes;
+    const bool is_worth_repeating = demand[id].by_rotation && !demand[id].by_rest &&
+                                    statistics[id] == Statistic::Spread && nodes <= kMostRepeatedNodes;
     bool stored = true;
     switch (node.prim) {
       case Prim::View: stored = false; break;
