@@ -258,9 +258,8 @@ def check_on(
     progress.report("checking against PyTorch")
     rough = _rough_baseline(job, engine, model, inputs)
     first = _call(ours, engine, inputs, job.examples.device), rough
-    report = accuracy.judge([first])
     # A budget can be tighter than the floor.
-    if not report.ok or _lowered(job, engine):
+    if _lowered(job, engine) or not (report := accuracy.judge([first])).ok:
         first = first[0], _baseline(job, engine, model, inputs, rough)
         report = accuracy.judge([first])
     if not report.ok and any(tensor.numel() < _TINY for tensor in _eager.tensors_in(first[0])):
