@@ -32,7 +32,6 @@ Program doubled(const Program& program, int64_t distance) {
 
 // An inlined concatenation of two halves splits its axis, which this undoes.
 Program with_halves_joined(Program program) {
-  if (program.rank() < 2 || program.loops[program.rank() - 2] != 2) return program;
   const Expr half = program.loops.back();
   Shape loops(program.loops.begin(), program.loops.end() - 1);
   loops.back() = 2 * half;
@@ -86,18 +85,27 @@ std::optional<PairReader> as_pair_reader(const Program& program, int buffer) {
   return std::nullopt;
 }
 
-std::optional<PairReader> find_pair_reader(const Program& program, int buffer) {
+// The forms of a program that read the buffer in pairs. Only the product can tell which of them fits its rows.
+std::vector<PairReader> pair_readers(const Program& program, int buffer) {
   const auto is_plain = [](const Instruction& here) {
     return here.code != Code::Check && here.code != Code::Combine && (here.code != Code::Store || here.args[1] < 0);
   };
   if (program.rank() == 0 || program.outer < program.rank() || !program.loops.back().is_constant() ||
       !std::ranges::all_of(program.code, is_plain)) {
-    return std::nullopt;
+    return {};
   }
-  if (auto reader = as_pair_reader(program, buffer)) return reader;
-  const Program whole = with_halves_joined(program);
-  const int64_t length = whole.loops.back().constant();
-  return length > 0 && length % 2 == 0 ? as_pair_reader(settled(doubled(whole, length / 2)), buffer) : std::nullopt;
+  std::vector<PairReader> readers;
+  const auto consider = [&](const Program& form) {
+    if (std::optional<PairReader> reader = as_pair_reader(form, buffer)) readers.push_back(std::move(*reader));
+  };
+  const auto consider_by_halves = [&](const Program& form) {
+    const int64_t length = form.loops.back().constant();
+    if (length > 0 && length % 2 == 0) consider(settled(doubled(form, length / 2)));
+  };
+  consider(program);
+  consider_by_halves(program);
+  if (program.rank() >= 2 && program.loops[program.rank() - 2] == 2) consider_by_halves(with_halves_joined(program));
+  return readers;
 }
 
 // A row of the product is blocks of two runs of columns, which pair up. A reader takes the same blocks of each row.
@@ -142,24 +150,17 @@ std::optional<int> shared_buffer(const Draft& producer, const Draft& consumer) {
   return shared.size() == 1 ? std::optional(*shared.begin()) : std::nullopt;
 }
 
-}  // namespace
-
-std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer, const std::vector<Buffer>& buffers) {
-  const MatMulCore* core = matmul_of(producer.core);
-  if (core == nullptr || core->a.shape[0] != 1 || buffers[core->b.slot].kind != Buffer::Kind::Constant)
-    return std::nullopt;
-  const std::optional<int> buffer = shared_buffer(producer, consumer);
-  std::optional<PairReader> reader = buffer ? find_pair_reader(consumer.program, *buffer) : std::nullopt;
-  if (!reader) return std::nullopt;
-  const Expr& rows = core->a.shape[1];
-  const int64_t columns = core->b.shape[1].constant(), distance = reader->distance();
-  if (distance == 0 || columns % (2 * distance) != 0 || buffers[*buffer].count != rows * columns) return std::nullopt;
-  if (core->pair_distance != 0 && core->pair_distance != distance) return std::nullopt;
-  const std::optional<Coverage> coverage = coverage_of(*reader, rows, columns / (2 * distance));
+std::optional<Draft> with_reader(const Draft& producer, const PairReader& reader, int buffer) {
+  const MatMulCore& core = *matmul_of(producer.core);
+  const Expr& rows = core.a.shape[1];
+  const int64_t columns = core.b.shape[1].constant(), distance = reader.distance();
+  if (distance == 0 || columns % (2 * distance) != 0) return std::nullopt;
+  if (core.pair_distance != 0 && core.pair_distance != distance) return std::nullopt;
+  const std::optional<Coverage> coverage = coverage_of(reader, rows, columns / (2 * distance));
   if (!coverage) return std::nullopt;
 
   Draft merged = producer;
-  if (core->pair_distance == 0) merged.program = doubled(producer.program, distance);
+  if (core.pair_distance == 0) merged.program = doubled(producer.program, distance);
   matmul_of(merged.core)->pair_distance = distance;
   const std::vector<Expr> axes = axes_of(merged.program.loops);
   // Made as the stores' indices were, so that they are spelt alike.
@@ -170,7 +171,7 @@ std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer
   };
   for (const int which : {0, 1}) {
     const auto stores_it = [&](const Instruction& store) {
-      return store.code == Code::Store && store.slot == *buffer && store.args[1] < 0 && store.index == element(which);
+      return store.code == Code::Store && store.slot == buffer && store.args[1] < 0 && store.index == element(which);
     };
     if (std::ranges::none_of(merged.program.code, stores_it)) return std::nullopt;
   }
@@ -180,11 +181,11 @@ std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer
   const Expr nearest = max(min(block, coverage->blocks - 1), 0);
   const Expr position = (axes[0] * coverage->blocks + nearest) * distance + mod(axes[1], distance);
   std::optional<Program> guest =
-      adopt(merged.program, position, reader->program, coverage->position, rows * coverage->blocks * distance);
+      adopt(merged.program, position, reader.program, coverage->position, rows * coverage->blocks * distance);
   if (!guest) return std::nullopt;
   for (size_t i = 0; i < guest->code.size(); ++i) {
-    const Instruction& original = reader->program.code[i];
-    if (original.slot == *buffer) guest->code[i].index = element(original.index == reader->first ? 0 : 1);
+    const Instruction& original = reader.program.code[i];
+    if (original.slot == buffer) guest->code[i].index = element(original.index == reader.first ? 0 : 1);
   }
   ProgramWriter writer(merged.program);
   const int reached = writer.at_most(0, block),
@@ -194,6 +195,20 @@ std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer
     return writer.store(store.slot, store.index, store.args[0], inside);
   });
   return merged;
+}
+
+}  // namespace
+
+std::optional<Draft> merge_by_pairs(const Draft& producer, const Draft& consumer, const std::vector<Buffer>& buffers) {
+  const MatMulCore* core = matmul_of(producer.core);
+  if (core == nullptr || core->a.shape[0] != 1 || buffers[core->b.slot].kind != Buffer::Kind::Constant)
+    return std::nullopt;
+  const std::optional<int> buffer = shared_buffer(producer, consumer);
+  if (!buffer || buffers[*buffer].count != core->a.shape[1] * core->b.shape[1]) return std::nullopt;
+  for (const PairReader& reader : pair_readers(consumer.program, *buffer)) {
+    if (std::optional<Draft> merged = with_reader(producer, reader, *buffer)) return merged;
+  }
+  return std::nullopt;
 }
 
 }  // namespace cupola

@@ -37,11 +37,11 @@ bool joins_convolutions(const Graph& graph, const Node& concat) {
 }
 
 struct Demand {
-  int reads = 0;             // of each element; 2 stands for any more
-  bool by_core = false;      // a core reads it from memory
-  bool by_other = false;     // something but a pointwise operation reads it
-  bool by_rotation = false;  // an inlined concatenation reads it, as in a rotary embedding
-  bool by_rest = false;      // something but those two reads it, or it is broadcast
+  int reads = 0;           // of each element; 2 stands for any more
+  bool by_core = false;    // a core reads it from memory
+  bool by_other = false;   // something but a pointwise operation reads it
+  bool by_concat = false;  // an inlined concatenation reads it, as in a rotary embedding
+  bool by_rest = false;    // something but those two reads it, or it is broadcast
 };
 
 // Stored, its parts can be written in place; inlined, it saves a kernel for a reader that is pointwise.
@@ -58,7 +58,7 @@ std::vector<Demand> find_demand(const Graph& graph) {
   std::vector<Demand> demand(graph.nodes.size());
   const auto read = [&](NodeId id, Demand more) {
     demand[id] = {std::min(demand[id].reads + more.reads, 2), demand[id].by_core || more.by_core,
-                  demand[id].by_other || more.by_other, demand[id].by_rotation || more.by_rotation,
+                  demand[id].by_other || more.by_other, demand[id].by_concat || more.by_concat,
                   demand[id].by_rest || more.by_rest};
   };
   constexpr Demand kByCaller{.reads = 1, .by_other = true, .by_rest = true};
@@ -67,11 +67,10 @@ std::vector<Demand> find_demand(const Graph& graph) {
   for (NodeId id = graph.size(); id-- > 0;) {
     const Node& node = graph[id];
     const bool is_other = node.prim != Prim::Pointwise;
-    const bool rotates =
-        node.prim == Prim::Concat && demand[id].reads == 1 && may_inline_concat(graph, node, demand[id]);
+    const bool joins = node.prim == Prim::Concat && demand[id].reads == 1 && may_inline_concat(graph, node, demand[id]);
     for (size_t i = 0; i < node.inputs.size() && demand[id].reads > 0; ++i) {
       const NodeId input = node.inputs[i];
-      Demand more{1, has_core(node), is_other, rotates, is_other && !rotates};
+      Demand more{1, has_core(node), is_other, joins, is_other && !joins};
       if (node.prim == Prim::Pointwise && i > 0 && input == node.inputs[i - 1]) continue;
       if (is_transparent(graph, node) && (node.prim == Prim::View || !demand[id].by_core)) more = demand[id];
       const bool repeats = repeats_its_input(graph, node, input);
@@ -85,12 +84,14 @@ std::vector<Demand> find_demand(const Graph& graph) {
   return demand;
 }
 
+bool is_plain_arithmetic(Op op) { return op == Op::Add || op == Op::Sub || op == Op::Mul || op == Op::Div; }
+
 // How a value depends on a reduction.
 enum class Statistic : uint8_t {
   None,
   Itself,  // it has one element for each reduced row
-  Spread,  // it is computed in place from that, and from values that do not depend on it
-  Stored,  // such a value is read from memory
+  Spread,  // it is computed in place by plain arithmetic from that, and from values that do not depend on it
+  Costly,  // such a value is read from memory, or goes through some other function
 };
 
 Statistic statistic_of(const Graph& graph, const Node& node, const std::vector<Statistic>& known) {
@@ -98,6 +99,8 @@ Statistic statistic_of(const Graph& graph, const Node& node, const std::vector<S
   Statistic most = Statistic::None;
   for (const NodeId input : node.inputs) most = std::max(most, known[input]);
   if (most == Statistic::Itself && repeats_its_input(graph, node, node.inputs[0])) return Statistic::Spread;
+  if (most == Statistic::Spread && node.prim == Prim::Pointwise && !is_plain_arithmetic(node.as<Op>()))
+    return Statistic::Costly;
   return has_core(node) ? Statistic::None : most;
 }
 
@@ -121,7 +124,7 @@ std::vector<Storage> choose_storage(const Graph& graph) {
     }
     statistics[id] = statistic_of(graph, node, statistics);
     // An RMS norm's few products cost less to repeat than a kernel, and its rotation then merges with its reduction.
-    const bool is_worth_repeating = demand[id].by_rotation && !demand[id].by_rest &&
+    const bool is_worth_repeating = demand[id].by_concat && !demand[id].by_rest &&
                                     statistics[id] == Statistic::Spread && nodes <= kMostRepeatedNodes;
     bool stored = true;
     switch (node.prim) {
@@ -146,7 +149,7 @@ std::vector<Storage> choose_storage(const Graph& graph) {
     storage[id] = stored ? Storage::Stored : Storage::Inline;
     inlined_nodes[id] = stored ? 0 : nodes;
     reads_memory[id] = stored || loads;
-    if (stored && statistics[id] == Statistic::Spread) statistics[id] = Statistic::Stored;
+    if (stored && statistics[id] == Statistic::Spread) statistics[id] = Statistic::Costly;
   }
   return storage;
 }

@@ -63,7 +63,12 @@ void add_fused_cases(Cases& cases) {
     const std::vector operands = {m.input(F16, {1, 90, 256}, {-1, 3}), m.weight(F16, {1, 384, 256})};
     m.output(gated(m.builder.add(Prim::NormMatMul, F16, {1, 90, 384}, operands, NormAttr{1e-5, true})));
   });
+  cases.add("pairs_joined_again", [](Model& m) {
+    const Value x = biased(m, m.input(F16, {1, 70, 136}), 128), a = slice(x, 2, 0, 64), b = slice(x, 2, 64, 64);
+    m.output(-concat(std::vector{a * b, a - b}, 2));
+  });
   cases.add("pairs_rotary_2x50", [](Model& m) { add_rotary(m, 2, 50, 6, 2, 64); });
+  cases.add("pairs_rotary_two_heads_of_72", [](Model& m) { add_rotary(m, 1, 50, 2, 2, 72); });
   cases.add("pairs_rotary_one_token", [](Model& m) { add_rotary(m, 1, 1, 4, 1, 32); });
   cases.add("pairs_rotary_dynamic", [](Model& m) { add_rotary(m, m.size({2, 1, 3}), m.size({40, 1, 9}), 3, 3, 40); });
 

@@ -37,6 +37,18 @@ TEST(WholeSteps, EachFusedCaseIsOneStepBesideItsAttention) {
   }
 }
 
+TEST(WholeSteps, OnlyPlainArithmeticIsRepeatedForARotation) {
+  Model m;
+  const Value x = m.input(DType::F32, {50, 64}), y = apply(Op::Sin, {x / reduce(Op::Add, x, {1})});
+  m.output(y + concat(std::vector{slice(y, 1, 32, 32), slice(y, 1, 0, 32)}, 1));
+  int sines = 0;
+  for (const Step& step : fuse(m.graph, kAll).steps) {
+    for (const Instruction& here : step.group.program.code)
+      sines += here.code == Instruction::Code::Apply && here.op == Op::Sin ? 1 : 0;
+  }
+  EXPECT_EQ(sines, 1);
+}
+
 TEST(WholeSteps, AProductTakesInThePoolingOrTheProductAfterIt) {
   for (const Case& test_case : all_cases()) {
     const bool pools = test_case.name.starts_with("conv_pooled");
