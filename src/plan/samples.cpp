@@ -7,6 +7,9 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <vector>
+
+#include "platform/parallel.hpp"
 
 namespace cupola {
 namespace {
@@ -51,6 +54,16 @@ bool may_use_tf32(const Core& core) {
   if (const auto* matmul = std::get_if<MatMulCore>(&core)) return matmul->allow_tf32;
   if (const auto* conv = std::get_if<ConvCore>(&core)) return conv->allow_tf32;
   return false;
+}
+
+// `measure(begin, end)` for each window's worth of elements, in parallel.
+template <class Measure>
+auto of_each_window(int64_t count, const Measure& measure) {
+  std::vector<decltype(measure(0, 0))> parts((count + kWindowLength - 1) / kWindowLength);
+  parallel_for(std::ssize(parts), [&](int64_t window, int /*thread*/) {
+    parts[window] = measure(window * kWindowLength, std::min(count, (window + 1) * kWindowLength));
+  });
+  return parts;
 }
 
 }  // namespace
@@ -108,37 +121,55 @@ double tolerance_of(const Group& group) {
 
 ExpectedSample::ExpectedSample(Tensor sample) : sample_(std::move(sample)) {
   if (!is_float(sample_.dtype)) return;
-  double squares = 0;
-  int64_t finite = 0;
-  for (int64_t i = 0, count = sample_.count(); i < count; ++i) {
-    const double value = as_double(sample_.at(i));
-    if (!std::isfinite(value)) continue;
-    squares += value * value;
-    ++finite;
+  const auto measure = [&](int64_t begin, int64_t end) {
+    double squares = 0, finite = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      const double value = as_double(sample_.at(i));
+      if (!std::isfinite(value)) continue;
+      squares += value * value;
+      ++finite;
+    }
+    return std::pair(squares, finite);
+  };
+  double squares = 0, finite = 0;
+  for (const auto& part : of_each_window(sample_.count(), measure)) {
+    squares += part.first;
+    finite += part.second;
   }
   norm_ = std::sqrt(squares);
-  rms_ = std::sqrt(squares / static_cast<double>(std::max<int64_t>(finite, 1)));
+  rms_ = std::sqrt(squares / std::max(finite, 1.0));
 }
 
 std::optional<std::string> ExpectedSample::difference(const Tensor& actual, double tolerance) const {
   const auto element = static_cast<int64_t>(size_of(sample_.dtype));
-  const std::byte* const begin = sample_.data.get();
-  const std::byte* const end = begin + sample_.bytes();
+  const std::byte* const bytes = sample_.data.get();
+  struct Errors {
+    double squares = 0;
+    std::optional<std::string> outlier;
+  };
+  const auto compare = [&](int64_t begin, int64_t end) {
+    Errors errors;
+    for (int64_t i = begin; !errors.outlier; ++i) {
+      // Most elements have the same bits, and need no conversion.
+      const auto at = std::mismatch(bytes + i * element, bytes + end * element, actual.data.get() + i * element);
+      i = (at.first - bytes) / element;
+      if (i == end) break;
+      const double want = as_double(sample_.at(i)), got = as_double(actual.at(i));
+      if (std::isnan(want) && std::isnan(got)) continue;
+      const double error = std::abs(got - want);
+      if (is_integer(sample_.dtype) && is_quantised(sample_.dtype) && tolerance >= kSaturatedTolerance && error <= 1)
+        continue;
+      const bool close = is_float(sample_.dtype) && std::isfinite(error) &&
+                         error <= kElementSlack * tolerance * (std::abs(want) + rms_);
+      if (!close) errors.outlier = fmt::format("sample {} of {} is {}, not {}", i, sample_.count(), got, want);
+      errors.squares += error * error;
+    }
+    return errors;
+  };
   double squares = 0;
-  for (int64_t i = 0;; ++i) {
-    // Most elements have the same bits, and need no conversion.
-    const std::byte* at = std::mismatch(begin + i * element, end, actual.data.get() + i * element).first;
-    if (at == end) break;
-    i = (at - begin) / element;
-    const double want = as_double(sample_.at(i)), got = as_double(actual.at(i));
-    if (std::isnan(want) && std::isnan(got)) continue;
-    const double error = std::abs(got - want);
-    if (is_integer(sample_.dtype) && is_quantised(sample_.dtype) && tolerance >= kSaturatedTolerance && error <= 1)
-      continue;
-    const bool close =
-        is_float(sample_.dtype) && std::isfinite(error) && error <= kElementSlack * tolerance * (std::abs(want) + rms_);
-    if (!close) return fmt::format("sample {} of {} is {}, not {}", i, sample_.count(), got, want);
-    squares += error * error;
+  for (const Errors& errors : of_each_window(sample_.count(), compare)) {
+    if (errors.outlier) return errors.outlier;
+    squares += errors.squares;
   }
   if (std::sqrt(squares) <= tolerance * norm_) return std::nullopt;
   return fmt::format("its relative error is {:.2g}, above {:.2g}", std::sqrt(squares) / norm_, tolerance);
