@@ -6,9 +6,6 @@
 #ifndef _WIN32
 #include <dlfcn.h>
 #include <link.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 #endif
 
 namespace cupola {
@@ -36,8 +33,6 @@ void* find_symbol(void* handle, const char* name) {
 }
 
 void* find_import(void* /*handle*/, const char* /*name*/) { return nullptr; }
-
-void* load_copy(const std::filesystem::path& /*file*/) { return nullptr; }
 
 std::filesystem::path path_of(void* handle) {
   constexpr DWORD kLongestPath = 32768;
@@ -71,23 +66,6 @@ void* find_import(void* handle, const char* name) {
   return global != nullptr ? global : dlsym(handle, name);
 }
 
-// The loader knows a library by its name and its file, so the copy needs both of its own. dlmopen needs neither, but
-// gives the copy a second libc, whose thread-specific keys collide with the first's.
-void* load_copy(const std::filesystem::path& file) {
-  std::error_code error;
-  rlimit most{};
-  // A write past this limit would end the process.
-  if (getrlimit(RLIMIT_FSIZE, &most) != 0 || std::filesystem::file_size(file, error) > most.rlim_cur) return nullptr;
-  const int copy = memfd_create(file.filename().c_str(), MFD_CLOEXEC);
-  if (copy < 0) return nullptr;
-  const std::filesystem::path name = "/proc/self/fd/" + std::to_string(copy);
-  std::filesystem::copy_file(file, name, std::filesystem::copy_options::overwrite_existing, error);
-  void* handle = error || find_loaded(name) != nullptr ? nullptr : load(name);
-  // Otherwise it stays open, so that no later library has this name.
-  if (handle == nullptr) close(copy);
-  return handle;
-}
-
 std::filesystem::path path_of(void* handle) {
   link_map* map = nullptr;
   return dlinfo(handle, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : "";
@@ -111,11 +89,6 @@ std::optional<SharedLibrary> SharedLibrary::open(const std::filesystem::path& na
   if (auto library = already_loaded(name)) return library;
   if (void* handle = load(name)) return SharedLibrary(handle);
   if (why_not != nullptr) *why_not = load_error();
-  return std::nullopt;
-}
-
-std::optional<SharedLibrary> SharedLibrary::separate_copy() const {
-  if (void* handle = load_copy(path())) return SharedLibrary(handle);
   return std::nullopt;
 }
 

@@ -14,9 +14,6 @@ class SharedLibrary {
   // A copy that the process already holds, or else the system's search. `why_not` receives the loader's reason.
   static std::optional<SharedLibrary> open(const std::filesystem::path& name, std::string* why_not = nullptr);
 
-  // The library loaded once more, with globals of its own. It takes its file's size in memory. Only Linux can do this.
-  std::optional<SharedLibrary> separate_copy() const;
-
   void* symbol(const char* name) const;  // null where it has none
   std::filesystem::path path() const;    // the file that was loaded
   // Where its own calls of another library's function go, which a preloaded library may have taken. Null on Windows.

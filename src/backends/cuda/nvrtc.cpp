@@ -4,11 +4,9 @@
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <vector>
 
 #include "backends/cuda/kernel_files.hpp"
-#include "backends/cuda/memo.hpp"
 #include "ir/error.hpp"
 #include "platform/log.hpp"
 #include "platform/system.hpp"
@@ -32,7 +30,6 @@ namespace {
   X(nvrtcGetPTX)
 
 struct Nvrtc {
-  SharedLibrary library;
   CUPOLA_NVRTC_FUNCTIONS(CUPOLA_DECLARE_FUNCTION)
   LibraryInfo info;
   std::vector<int> archs;  // ascending
@@ -41,20 +38,11 @@ struct Nvrtc {
   void check(nvrtcResult status, std::string_view what) const {
     if (status != NVRTC_SUCCESS) fail(ErrorKind::Device, "{} failed: {}", what, nvrtcGetErrorString(status));
   }
-
-  // One of the three texts that a program gives, each through a pair of calls.
-  std::string read(nvrtcProgram program, decltype(&::nvrtcGetPTXSize) get_size, decltype(&::nvrtcGetPTX) get,
-                   std::string_view what) const {
-    size_t size = 0;
-    check(get_size(program, &size), what);
-    std::string bytes(size, '\0');
-    check(get(program, bytes.data()), what);
-    return bytes;
-  }
 };
 
-Nvrtc nvrtc_in(const SharedLibrary& library) {
-  Nvrtc api{library};
+Nvrtc open_nvrtc() {
+  const SharedLibrary library = open_library(nvrtc_spec(), search_folders());
+  Nvrtc api;
   CUPOLA_NVRTC_FUNCTIONS(CUPOLA_FIND_FUNCTION)
   int major = 0;
   int minor = 0;
@@ -72,48 +60,26 @@ Nvrtc nvrtc_in(const SharedLibrary& library) {
 }
 
 const Nvrtc& nvrtc() {
-  static const auto& opened = *new Opened<Nvrtc>([] { return nvrtc_in(open_library(nvrtc_spec(), search_folders())); });
+  static const auto& opened = *new Opened<Nvrtc>(open_nvrtc);
   return opened.get();
 }
 
-// One thread's use of NVRTC. Its parser holds one lock for about a tenth of each compile, so when many threads compile,
-// they are spread over copies of the library.
-class Seat {
- public:
-  Seat() {
-    const std::scoped_lock lock(mutex_);
-    // The first copy that has room, or else the least crowded.
-    const auto crowding = [](int threads) { return std::max(threads + 1, kThreadsPerCopy); };
-    copy_ = std::ranges::min_element(threads_, {}, crowding) - threads_.begin();
-    ++threads_[copy_];
-  }
-  ~Seat() {
-    const std::scoped_lock lock(mutex_);
-    --threads_[copy_];
-  }
-  Seat(const Seat&) = delete;
-  Seat& operator=(const Seat&) = delete;
-
-  const Nvrtc& api() const {
-    static auto& copies = *new Memo<size_t, Nvrtc>;
-    if (copy_ == 0) return nvrtc();
-    return *copies.get(copy_, [] { return nvrtc_in(nvrtc().library.separate_copy().value_or(nvrtc().library)); });
-  }
-
- private:
-  static constexpr int kThreadsPerCopy = 8, kMostCopies = 4;
-  static inline std::mutex mutex_;
-  static inline std::array<int, kMostCopies> threads_{};
-  size_t copy_;
-};
+// One of the three texts that a program gives, each through a pair of calls.
+std::string read(nvrtcProgram program, decltype(&nvrtcGetPTXSize) get_size, decltype(&nvrtcGetPTX) get,
+                 std::string_view what) {
+  size_t size = 0;
+  nvrtc().check(get_size(program, &size), what);
+  std::string bytes(size, '\0');
+  nvrtc().check(get(program, bytes.data()), what);
+  return bytes;
+}
 
 }  // namespace
 
 const LibraryInfo& nvrtc_info() { return nvrtc().info; }
 
 std::string run_nvrtc(const std::string& source, const std::string& entry, int arch) {
-  const Seat seat;
-  const Nvrtc& api = seat.api();
+  const Nvrtc& api = nvrtc();
   const auto newer = std::ranges::upper_bound(api.archs, arch);
   if (newer == api.archs.begin()) {
     fail(ErrorKind::Unavailable, "NVRTC {} cannot compile for a GPU as old as sm_{}.", api.info.version, arch);
@@ -126,7 +92,7 @@ std::string run_nvrtc(const std::string& source, const std::string& entry, int a
                                       "--diag-suppress=177"};
   // Its own cache would only repeat ours.
   if (api.version >= std::pair(12, 9)) options.push_back("--no-cache");
-  // Its parser then has fewer built-in declarations to read.
+  // Threads take turns at its parser, which then has fewer built-in declarations to read.
   if (api.version >= std::pair(12, 4)) options.push_back("--minimal");
 
   std::vector<const char*> names;
@@ -142,15 +108,15 @@ std::string run_nvrtc(const std::string& source, const std::string& entry, int a
   const std::unique_ptr<nvrtcProgram, decltype(api.nvrtcDestroyProgram)> owner(&program, api.nvrtcDestroyProgram);
 
   const nvrtcResult status = api.nvrtcCompileProgram(program, static_cast<int>(options.size()), options.data());
-  std::string messages = api.read(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, "nvrtcGetProgramLog");
+  std::string messages = read(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, "nvrtcGetProgramLog");
   std::erase(messages, '\0');
   if (status != NVRTC_SUCCESS) {
     fail(ErrorKind::Internal, "NVRTC {} could not compile {} for sm_{} ({}):\n{}", api.info.version, entry, arch,
          api.nvrtcGetErrorString(status), messages);
   }
   if (!messages.empty()) log(LogLevel::Debug, fmt::format("NVRTC, on {}:\n{}", entry, messages));
-  return native ? api.read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, "nvrtcGetCUBIN")
-                : api.read(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX, "nvrtcGetPTX");
+  return native ? read(program, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, "nvrtcGetCUBIN")
+                : read(program, api.nvrtcGetPTXSize, api.nvrtcGetPTX, "nvrtcGetPTX");
 }
 
 }  // namespace cupola::cuda

@@ -2,8 +2,6 @@
 #include <gmock/gmock.h>
 
 #include <fstream>
-#include <future>
-#include <latch>
 #include <random>
 
 #include "backends/cuda/compile.hpp"
@@ -130,20 +128,6 @@ class Compiler : public InScratchFolder {
 
   const std::string cache_before_ = environment_variable("CUPOLA_CACHE_DIR").value_or("");
 };
-
-TEST_F(Compiler, ManyThreadsAtOnceGetTheBinaryThatOneDoes) {
-  constexpr int kThreads = 20;  // enough for three copies of NVRTC
-  const std::string text = source("*p = sinf(*p);"), alone = run_nvrtc(text, "k", 90);
-  std::latch start(kThreads);
-  std::vector<std::future<std::string>> binaries(kThreads);
-  for (auto& binary : binaries) {
-    binary = std::async(std::launch::async, [&] {
-      start.arrive_and_wait();
-      return run_nvrtc(text, "k", 90);
-    });
-  }
-  for (auto& binary : binaries) EXPECT_EQ(binary.get(), alone);
-}
 
 TEST_F(Compiler, CompilesEachSourceOnceForEachArchitecture) {
   const auto first = compile({.arch = 90}, source(), "k");

@@ -250,26 +250,5 @@ TEST(SharedLibraries, FindsALoadedOneAndExplainsAMissingOne) {
   EXPECT_EQ(own_binary_path().stem(), "platform_test");
 }
 
-#ifdef __linux__
-TEST(SharedLibraries, EachSeparateCopyHasItsOwnGlobals) {
-  const SharedLibrary library = SharedLibrary::open("libm.so.6").value();
-  const SharedLibrary first = library.separate_copy().value(), second = library.separate_copy().value();
-  EXPECT_NE(first.symbol("signgam"), library.symbol("signgam"));
-  EXPECT_NE(first.symbol("signgam"), second.symbol("signgam"));
-  EXPECT_EQ(reinterpret_cast<double (*)(double)>(second.symbol("floor"))(2.5), 2);
-  EXPECT_EQ(SharedLibrary::open("libm.so.6").value().path(), library.path());
-}
-
-TEST(SharedLibraries, NoCopyIsMadePastTheLimitOnAFilesSize) {
-  rlimit before{};
-  getrlimit(RLIMIT_FSIZE, &before);
-  const rlimit small{4096, before.rlim_max};
-  setrlimit(RLIMIT_FSIZE, &small);
-  const bool copied = SharedLibrary::open("libm.so.6").value().separate_copy().has_value();
-  setrlimit(RLIMIT_FSIZE, &before);
-  EXPECT_FALSE(copied);
-}
-#endif
-
 }  // namespace
 }  // namespace cupola::test
