@@ -1,7 +1,7 @@
 """One BERT-base engine for batch 1 to 32 and length 8 to 512, beside static engines: `python -m bench.dynamic`.
 
-Each engine is made in a process of its own. They export at once, and take turns at building and tuning. This process
-loads their files and times them, with nothing else running.
+Each engine is made in a process of its own. They export at once, and then one compiles kernels while another has the
+GPU for tuning. This process loads their files and times them, with nothing else running.
 """
 
 import argparse
@@ -32,8 +32,8 @@ def _model(options: argparse.Namespace) -> Any:
     return zoo.CASES[options.case].model(options.device, torch.float16 if options.device == "cuda" else torch.float32)
 
 
-def _make_engine(shape: Shape | None, path: Path, options: argparse.Namespace, turns: Any) -> None:
-    """`turns` are the events that give the machine to this worker and to the next."""
+def _make_engine(shape: Shape | None, path: Path, options: argparse.Namespace, turns: Any, gpu: Any) -> None:
+    """`turns` are the events that give the cores to this worker and to the next."""
     import torch
 
     import cupola
@@ -41,10 +41,15 @@ def _make_engine(shape: Shape | None, path: Path, options: argparse.Namespace, t
 
     low, best, high = (SMALLEST, OPTIMAL, LARGEST) if shape is None else (shape, shape, shape)
     spec = cupola.Input(min_shape=low, opt_shape=best, max_shape=high, dtype=torch.int64)
+    has_gpu = False
 
     def take_turns(_: object, phase: str, done: int = 0, total: int = 0) -> bool:
+        nonlocal has_gpu
         if phase == "optimising" and done == total:
             turns[0].wait()
+        if phase.startswith("tuning") and not has_gpu:
+            turns[1].set()
+            has_gpu = gpu.acquire()
         return True
 
     try:
@@ -52,6 +57,8 @@ def _make_engine(shape: Shape | None, path: Path, options: argparse.Namespace, t
             fast = cupola.compile(_model(options), inputs=[spec], check=False, require_full_compilation=True)
     finally:
         turns[1].set()
+        if has_gpu:
+            gpu.release()
     cupola.save(fast, path)
 
 
@@ -111,11 +118,13 @@ def main() -> None:
     start = time.monotonic()
     context = multiprocessing.get_context("spawn")
     shapes = [None, *options.shapes]
-    turns = [context.Event() for _ in range(len(shapes) + 1)]
+    turns, gpu = [context.Event() for _ in range(len(shapes) + 1)], context.Lock()
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{index}.cupola") for index in range(len(shapes))]
         workers = [
-            context.Process(target=_make_engine, args=(shape, path, options, turns[index : index + 2]), daemon=True)
+            context.Process(
+                target=_make_engine, args=(shape, path, options, turns[index : index + 2], gpu), daemon=True
+            )
             for index, (shape, path) in enumerate(zip(shapes, paths, strict=True))
         ]
         for worker in workers:

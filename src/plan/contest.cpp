@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
 #include <mutex>
 #include <utility>
@@ -266,10 +265,9 @@ std::string summary_of(const Contest& contest) {
 void build_in_parallel(size_t jobs, const PlanOptions& options, const std::function<void(size_t job)>& build) {
   std::mutex mutex;
   int done = 0;
-  std::atomic<size_t> next = 0;
-  parallel_for(static_cast<int64_t>(jobs), [&](int64_t /*task*/, int /*thread*/) {
+  parallel_for(static_cast<int64_t>(jobs), [&](int64_t job, int /*thread*/) {
     const CacheScope cache(kernel_cache(options));
-    build(next++);
+    build(static_cast<size_t>(job));
     const std::scoped_lock lock(mutex);
     if (options.progress) options.progress("building kernels", ++done, static_cast<int>(jobs));
   });

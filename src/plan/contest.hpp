@@ -55,7 +55,6 @@ void share_out(std::span<Contest> contests, Sizes hints);
 std::string cache_key(const Contest& contest, const Backend& backend, Sizes hints, const PlanOptions& options);
 // One line for the log.
 std::string summary_of(const Contest& contest);
-// Jobs start in their order, so that the first groups are ready early.
 void build_in_parallel(size_t jobs, const PlanOptions& options, const std::function<void(size_t job)>& build);
 
 // False where runs on made-up data say nothing of whether a kernel is right.

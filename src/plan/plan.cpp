@@ -1,8 +1,6 @@
 #include "plan/plan.hpp"
 
 #include <algorithm>
-#include <atomic>
-#include <mutex>
 #include <sstream>
 #include <unordered_map>
 #include <utility>
@@ -54,16 +52,15 @@ class Tuner {
 
   std::span<Contest> contests() { return contests_; }
 
-  // Gives each contest its winner: a known one, the likeliest, or that of its trials.
-  void settle() {
+  // Settles each contest whose winner is known, or that is not to be tuned, and builds all that the others need.
+  void build() {
     std::vector<Job> favourites, entrants;
     for (Contest& contest : contests_) {
       recall(contest);
       if (contest.winner >= 0) favourites.push_back({&contest, contest.winner});
     }
-    build_in_parallel(favourites.size(), options_, [&](size_t job) { build(favourites[job]); });
+    build_all(favourites);
 
-    std::unordered_map<const Contest*, std::atomic<int>> unbuilt;
     for (Contest& contest : contests_) {
       if (contest.winner >= 0 && contest.candidates[contest.winner].kernel) continue;
       contest.winner = -1;
@@ -73,24 +70,26 @@ class Tuner {
       }
       if (jobs == 0) entrants.push_back({&contest, kWithoutTrials});
     }
-    for (const Job& job : entrants) ++unbuilt[job.contest];
-    // A device times by its own clock, so it need not wait for the other groups' builds. They would disturb a CPU.
-    build_in_parallel(entrants.size(), options_, [&](size_t job) {
-      Contest& contest = *entrants[job].contest;
-      build(entrants[job]);
-      if (--unbuilt.at(&contest) == 0 && contest.winner < 0 && backend_.is_asynchronous()) judge(contest);
-    });
-    // A device's compiler leaves tens of megabytes in the heap of each thread that ran it.
-    if (queue_) release_free_memory();
+    build_all(entrants);
 
+    for (const Contest& contest : contests_) {
+      if (contest.winner < 0) contest.require_reference(schedule_);
+    }
+  }
+
+  void run_open_contests() {
     const auto total = static_cast<int>(std::ranges::count(contests_, -1, &Contest::winner));
+    if (total == 0) return;
+    // A device's compiler leaves tens of megabytes in the heap of each thread that ran it.
+    if (backend_.is_asynchronous()) release_free_memory();
+    const std::unique_ptr<Queue> queue = backend_.make_queue();
     int done = 0;
     for (Contest& contest : contests_) {
       if (contest.winner >= 0) continue;
       if (options_.progress) options_.progress("tuning kernels", done++, total);
-      judge(contest);
+      ConstantPool constants(backend_, /*borrow=*/false, options_.shared_constants);
+      run_trials(contest, schedule_, backend_, *queue, hints_, constants);
     }
-    queue_.reset();
   }
 
   Choices finish() const {
@@ -153,17 +152,15 @@ class Tuner {
     }
   }
 
-  void build(const Job& job) const {
-    if (job.candidate == kWithoutTrials) return build_likeliest(*job.contest);
-    build_one(*job.contest, job.contest->candidates[job.candidate]);
-  }
-
-  void judge(Contest& contest) {
-    contest.require_reference(schedule_);
-    const std::scoped_lock lock(device_);
-    if (!queue_) queue_ = backend_.make_queue();
-    ConstantPool constants(backend_, /*borrow=*/false, options_.shared_constants);
-    run_trials(contest, schedule_, backend_, *queue_, hints_, constants);
+  void build_all(std::span<const Job> jobs) const {
+    build_in_parallel(jobs.size(), options_, [&](size_t task) {
+      const auto [contest, candidate] = jobs[task];
+      if (candidate == kWithoutTrials) {
+        build_likeliest(*contest);
+      } else {
+        build_one(*contest, contest->candidates[candidate]);
+      }
+    });
   }
 
   const Schedule& schedule_;
@@ -171,8 +168,6 @@ class Tuner {
   Sizes hints_;
   const PlanOptions& options_;
   std::vector<Contest> contests_;
-  std::mutex device_;  // held for one contest's trials
-  std::unique_ptr<Queue> queue_;
 };
 
 }  // namespace
@@ -190,10 +185,12 @@ Plan::Plan(Schedule schedule, Backend& backend, Sizes hints, const PlanOptions& 
   SizeTuner size_tuner(contests, schedule_, backend, hints, options);
   Tuner tuner(std::move(contests), schedule_, backend, hints, options);
   end_phase("listing tactics");
+  tuner.build();
   size_tuner.build();
-  tuner.settle();
+  end_phase("building");
+  tuner.run_open_contests();
   size_tuner.run_open_contests();
-  end_phase("building and trials");
+  end_phase("trials");
 
   for (const Contest& contest : tuner.contests()) contest.assign(contest.winner, steps_);
   size_tuner.assign(steps_);

@@ -4,12 +4,10 @@
 #include <gtest/gtest.h>
 
 #include <random>
-#include <thread>
 
 #include "plan/arena.hpp"
 #include "plan/contest.hpp"
 #include "planning.hpp"
-#include "platform/parallel.hpp"
 
 namespace cupola {
 namespace {
@@ -104,30 +102,6 @@ TEST_F(Planning, TheFastestWinsAndEqualGroupsAreTunedOnce) {
   EXPECT_EQ(backend_.builds, 3);
   EXPECT_EQ(backend_.timings, 3);
   EXPECT_EQ(run(tuned), 30);
-}
-
-TEST_F(Planning, TrialsBeginBeforeTheLastBuildAndNeverOverlap) {
-  constexpr int kGroups = 40;
-  std::atomic<int> running = 0, overlaps = 0, builds_at_first_run = 0;
-  const auto watch = [&](std::span<float> /*result*/, const Launch& /*launch*/) {
-    overlaps += running++;
-    if (builds_at_first_run == 0) builds_at_first_run = backend_.builds.load();
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
-    --running;
-  };
-  backend_.scripts = {{"slow", 9, 9, watch}, {"fast", 1, 1, watch}};
-  Schedule schedule;
-  for (int group = 0; group < kGroups; ++group) {
-    Schedule one = chain(1000 + group, {weight(2)});
-    for (int& buffer : one.steps[0].buffers) buffer += static_cast<int>(schedule.buffers.size());
-    schedule.buffers.insert(schedule.buffers.end(), one.buffers.begin(), one.buffers.end());
-    schedule.steps.push_back(one.steps[0]);
-  }
-  const Plan tuned(schedule, backend_, {}, {.tuning = Tuning::Groups});
-  for (const PlannedStep& step : tuned.steps()) EXPECT_EQ(step.tactic, "fast");
-  EXPECT_EQ(overlaps, 0);
-  // Each thread can run ahead by one group while it waits for the device.
-  EXPECT_LE(builds_at_first_run, 2 * (thread_count() + 1));
 }
 
 TEST_F(Planning, EachTacticIsTimedAsOftenAsAsked) {
