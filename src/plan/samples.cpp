@@ -9,6 +9,7 @@
 #include <random>
 #include <vector>
 
+#include "ir/rounding.hpp"
 #include "platform/parallel.hpp"
 
 namespace cupola {
@@ -59,7 +60,7 @@ bool may_use_tf32(const Core& core) {
 // `measure(begin, end)` for each window's worth of elements, in parallel.
 template <class Measure>
 auto of_each_window(int64_t count, const Measure& measure) {
-  std::vector<decltype(measure(0, 0))> parts((count + kWindowLength - 1) / kWindowLength);
+  std::vector<decltype(measure(0, 0))> parts(divide_up(count, kWindowLength));
   parallel_for(std::ssize(parts), [&](int64_t window, int /*thread*/) {
     parts[window] = measure(window * kWindowLength, std::min(count, (window + 1) * kWindowLength));
   });
